@@ -1,0 +1,1 @@
+//! Runs untrusted code in clones of a warm microVM.

@@ -1,0 +1,1 @@
+//! An emulated host with a working KVM, for machines that have none.

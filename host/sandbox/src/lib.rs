@@ -1,0 +1,1 @@
+//! Templates and the sandboxes cloned from them.

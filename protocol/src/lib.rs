@@ -1,0 +1,1 @@
+//! The frames that a host and keiki's guest init exchange.

@@ -1,0 +1,1 @@
+//! Root images for keiki's templates.

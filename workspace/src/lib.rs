@@ -1,0 +1,1 @@
+//! The FUSE server behind a sandbox's workspace.
