@@ -1,0 +1,115 @@
+//! Frames from the host to the guest.
+
+use crate::frame::{Frame, FrameWriter};
+use crate::{Cell, Credit, Error, Exec, Hello, JobId, Kind, Signal, StartInterpreter, Thaw};
+
+/// A frame from the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request<'a> {
+    /// The first frame of a connection. Answered by `Welcome`.
+    Hello(Hello),
+    /// Answered by `Pong`.
+    Ping,
+    /// Stops the workload so that the machine can be saved. Answered by `Frozen`.
+    Freeze,
+    /// Ends a freeze. It has no answer, and a guest that is not frozen takes it too.
+    Thaw(Thaw),
+    /// Resets the machine, which ends its monitor.
+    Shutdown,
+    /// Starts a program.
+    Exec(JobId, Exec),
+    /// Starts or replaces the interpreter.
+    StartInterpreter(JobId, StartInterpreter),
+    /// Runs code in the interpreter.
+    Cell(JobId, Cell),
+    /// Takes over a detached job, with a full window on every stream.
+    Attach(JobId),
+    /// Signals a job's process group.
+    Signal(JobId, Signal),
+    /// Kills all of a job's processes. Its end is reported even if it lacks credit or is detached.
+    Kill(JobId),
+    /// Lets the guest send more of a job's output.
+    Credit(JobId, Credit),
+    /// Input for a job, within its credit.
+    Stdin(JobId, &'a [u8]),
+    /// The end of a job's input.
+    StdinEnd(JobId),
+    /// A kind from a later version. Answered by `Refused`.
+    Unknown(JobId, Kind),
+}
+
+impl<'a> Request<'a> {
+    /// The kind and the job that stand in this frame's header.
+    pub fn address(&self) -> (Kind, JobId) {
+        match *self {
+            Self::Hello(_) => (Kind::HELLO, JobId::NONE),
+            Self::Ping => (Kind::PING, JobId::NONE),
+            Self::Freeze => (Kind::FREEZE, JobId::NONE),
+            Self::Thaw(_) => (Kind::THAW, JobId::NONE),
+            Self::Shutdown => (Kind::SHUTDOWN, JobId::NONE),
+            Self::Exec(job, _) => (Kind::EXEC, job),
+            Self::StartInterpreter(job, _) => (Kind::START_INTERPRETER, job),
+            Self::Cell(job, _) => (Kind::CELL, job),
+            Self::Attach(job) => (Kind::ATTACH, job),
+            Self::Signal(job, _) => (Kind::SIGNAL, job),
+            Self::Kill(job) => (Kind::KILL, job),
+            Self::Credit(job, _) => (Kind::OUTPUT_CREDIT, job),
+            Self::Stdin(job, _) => (Kind::STDIN, job),
+            Self::StdinEnd(job) => (Kind::STDIN_END, job),
+            Self::Unknown(job, kind) => (kind, job),
+        }
+    }
+
+    /// Appends the frame to `out`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TooLarge`] if the payload is over its limit. `out` is then unchanged.
+    pub fn encode(&self, out: &mut Vec<u8>) -> Result<(), Error> {
+        let (kind, job) = self.address();
+        let frame = FrameWriter {
+            out,
+            kind,
+            job,
+            limit: kind.request_limit(),
+        };
+        match self {
+            Self::Hello(hello) => frame.message(hello),
+            Self::Thaw(thaw) => frame.message(thaw),
+            Self::Exec(_, exec) => frame.message(exec),
+            Self::StartInterpreter(_, start) => frame.message(start),
+            Self::Cell(_, cell) => frame.message(cell),
+            Self::Signal(_, signal) => frame.message(signal),
+            Self::Credit(_, credit) => frame.message(credit),
+            Self::Stdin(_, data) => frame.bytes(data),
+            Self::Ping
+            | Self::Freeze
+            | Self::Shutdown
+            | Self::Attach(_)
+            | Self::Kill(_)
+            | Self::StdinEnd(_)
+            | Self::Unknown(..) => frame.bytes(&[]),
+        }
+    }
+
+    pub(crate) fn decode(frame: Frame<'a>) -> Result<Self, Error> {
+        let job = frame.job;
+        Ok(match frame.kind {
+            Kind::HELLO => Self::Hello(frame.message()?),
+            Kind::PING => Self::Ping,
+            Kind::FREEZE => Self::Freeze,
+            Kind::THAW => Self::Thaw(frame.message()?),
+            Kind::SHUTDOWN => Self::Shutdown,
+            Kind::EXEC => Self::Exec(job, frame.message()?),
+            Kind::START_INTERPRETER => Self::StartInterpreter(job, frame.message()?),
+            Kind::CELL => Self::Cell(job, frame.message()?),
+            Kind::ATTACH => Self::Attach(job),
+            Kind::SIGNAL => Self::Signal(job, frame.message()?),
+            Kind::KILL => Self::Kill(job),
+            Kind::OUTPUT_CREDIT => Self::Credit(job, frame.message()?),
+            Kind::STDIN => Self::Stdin(job, frame.payload),
+            Kind::STDIN_END => Self::StdinEnd(job),
+            kind => Self::Unknown(job, kind),
+        })
+    }
+}
