@@ -1,0 +1,189 @@
+//! Takes what the emulated host needs from an unpacked Debian kernel package.
+//!
+//! Everything is decompressed here, once, since an emulated processor would take seconds over it
+//! on every boot.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+/// The modules to load. Those that they depend on come with them.
+pub(crate) const MODULES: [&str; 4] = ["virtio_mmio", "9pnet_virtio", "9p", "kvm_amd"];
+
+/// The files of an unpacked package, by name, with `-` spelled `_` as the kernel does.
+pub(crate) struct Package(HashMap<String, PathBuf>);
+
+/// A kernel module, ready to load.
+pub(crate) struct Module {
+    pub(crate) name: String,
+    pub(crate) elf: Vec<u8>,
+}
+
+impl Package {
+    pub(crate) fn index(root: &Path) -> io::Result<Self> {
+        let mut files = HashMap::new();
+        let mut directories = vec![root.to_owned()];
+        while let Some(directory) = directories.pop() {
+            for entry in fs::read_dir(directory)? {
+                let entry = entry?;
+                if entry.file_type()?.is_dir() {
+                    directories.push(entry.path());
+                } else {
+                    files.insert(
+                        entry.file_name().to_string_lossy().replace('-', "_"),
+                        entry.path(),
+                    );
+                }
+            }
+        }
+        Ok(Self(files))
+    }
+
+    /// The kernel as an ELF file, which QEMU enters by PVH.
+    pub(crate) fn vmlinux(&self) -> io::Result<Vec<u8>> {
+        let image = self.0.iter().find(|(name, _)| name.starts_with("vmlinuz_"));
+        let image = fs::read(image.ok_or_else(|| lacks("kernel"))?.1)?;
+        decompress(payload(&image).ok_or_else(|| lacks("whole bzImage"))?)
+    }
+
+    /// [`MODULES`] and their dependencies, each after all that it needs.
+    pub(crate) fn modules(&self) -> io::Result<Vec<Module>> {
+        let mut ordered = Vec::new();
+        for name in MODULES {
+            self.add_module(name, &mut ordered)?;
+        }
+        Ok(ordered)
+    }
+
+    fn add_module(&self, name: &str, ordered: &mut Vec<Module>) -> io::Result<()> {
+        let name = name.replace('-', "_");
+        if ordered.iter().any(|module| module.name == name) {
+            return Ok(());
+        }
+        let path = ["ko", "ko.xz", "ko.zst"]
+            .iter()
+            .find_map(|extension| self.0.get(&format!("{name}.{extension}")))
+            .ok_or_else(|| lacks(&format!("module {name}")))?;
+        let elf = decompress(&fs::read(path)?)?;
+        for dependency in dependencies(&elf) {
+            self.add_module(dependency, ordered)?;
+        }
+        ordered.push(Module { name, elf });
+        Ok(())
+    }
+}
+
+/// The compressed kernel in a bzImage, by the fields of Documentation/arch/x86/boot.rst.
+fn payload(image: &[u8]) -> Option<&[u8]> {
+    const SETUP_SECTS: usize = 0x1f1;
+    const PAYLOAD_OFFSET: usize = 0x248;
+    const PAYLOAD_LENGTH: usize = 0x24c;
+    const SECTOR_BYTES: usize = 512;
+    /// The kernel's build appends the uncompressed size.
+    const TRAILER_BYTES: usize = 4;
+
+    let field = |at| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
+    let setup_bytes = (usize::from(*image.get(SETUP_SECTS)?) + 1) * SECTOR_BYTES;
+    let length = field(PAYLOAD_LENGTH)?.checked_sub(TRAILER_BYTES)?;
+    image
+        .get(setup_bytes + field(PAYLOAD_OFFSET)?..)?
+        .get(..length)
+}
+
+fn decompress(mut bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let mut plain = Vec::new();
+    match bytes {
+        [0x7f, b'E', b'L', b'F', ..] => plain.extend(bytes),
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => {
+            lzma_rs::xz_decompress(&mut bytes, &mut plain).map_err(io::Error::other)?;
+        }
+        _ => {
+            zstd_decoder(bytes)?.read_to_end(&mut plain)?;
+        }
+    }
+    Ok(plain)
+}
+
+fn zstd_decoder(bytes: &[u8]) -> io::Result<impl Read> {
+    ruzstd::decoding::StreamingDecoder::new(bytes).map_err(io::Error::other)
+}
+
+/// The names in the `depends=` string of a module's `.modinfo` section.
+fn dependencies(elf: &[u8]) -> impl Iterator<Item = &str> {
+    elf.split(|&byte| byte == 0)
+        .find_map(|text| str::from_utf8(text.strip_prefix(b"depends=")?).ok())
+        .unwrap_or_default()
+        .split_terminator(',')
+}
+
+fn lacks(what: &str) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        format!("the package has no {what}"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn package_of(modules: &[(&str, &str)]) -> (tempfile::TempDir, Package) {
+        let root = tempfile::tempdir().unwrap();
+        for (name, depends) in modules {
+            let elf = format!("\x7fELF\0depends={depends}\0");
+            fs::write(root.path().join(format!("{name}.ko")), elf).unwrap();
+        }
+        let package = Package::index(root.path()).unwrap();
+        (root, package)
+    }
+
+    #[test]
+    fn each_module_comes_once_and_after_its_dependencies() {
+        let (_root, package) = package_of(&[
+            ("virtio_mmio", ""),
+            ("9pnet", ""),
+            ("9pnet_virtio", "9pnet"),
+            ("9p", "9pnet"),
+            ("kvm", ""),
+            ("kvm-amd", "kvm,9pnet"),
+        ]);
+        let names: Vec<_> = package
+            .modules()
+            .unwrap()
+            .into_iter()
+            .map(|m| m.name)
+            .collect();
+        assert_eq!(
+            names,
+            [
+                "virtio_mmio",
+                "9pnet",
+                "9pnet_virtio",
+                "9p",
+                "kvm",
+                "kvm_amd"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_missing_module_is_named() {
+        let (_root, package) = package_of(&[("virtio_mmio", "virtio_ring")]);
+        assert!(
+            package
+                .modules()
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("virtio_ring")
+        );
+    }
+
+    #[test]
+    fn a_damaged_bzimage_has_no_payload() {
+        for image in [&[][..], &[0; 0x250], &[0xff; 0x1000]] {
+            assert_eq!(payload(image), None);
+        }
+    }
+}
