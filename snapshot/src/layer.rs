@@ -1,0 +1,104 @@
+//! One immutable layer of memory.
+//!
+//! Every run of a layer becomes a mapping in each clone, and a process gets about 65,000 of
+//! those. So a layer trades a few unchanged pages for fewer runs.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::{PAGE_SIZE, PageSet, byte_range};
+
+/// Changed pages this close together share a run.
+const BRIDGED_PAGES: usize = 16;
+/// The most runs of changed pages that a layer keeps apart.
+const MAX_RUNS: usize = 1024;
+/// Shorter stretches of zeros stay inside a run of data, as holes in the file.
+const MIN_ZERO_PAGES: usize = 512;
+const CHECKSUM_CHUNK_BYTES: usize = 1 << 20;
+
+/// The pages that a layer lays over those beneath it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    /// The pages that come from the layer's file.
+    pub data: PageSet,
+    /// The pages that are zero, whatever lower layers hold.
+    pub zero: PageSet,
+}
+
+impl Layer {
+    /// Writes the `changed` pages of `memory` to the empty `file`, each at its own offset.
+    pub fn write(file: &File, memory: &[u8], changed: &PageSet) -> io::Result<Self> {
+        let covered = with_few_runs(changed);
+        let bytes = |run: &Range<usize>| {
+            memory
+                .get(byte_range(run))
+                .ok_or(io::ErrorKind::InvalidInput)
+        };
+        let mut filled = PageSet::default();
+        for run in covered.runs() {
+            for (number, page) in run.clone().zip(bytes(run)?.chunks_exact(PAGE_SIZE)) {
+                if page != [0; PAGE_SIZE] {
+                    filled.push(number..number + 1);
+                }
+            }
+        }
+        for run in filled.runs() {
+            file.write_all_at(bytes(run)?, byte_range(run).start as u64)?;
+        }
+        let data = filled.bridged(MIN_ZERO_PAGES - 1).intersection(&covered);
+        let zero = covered.difference(&data);
+        Ok(Self { data, zero })
+    }
+
+    /// The size of the layer's file.
+    pub(crate) fn file_size(&self) -> u64 {
+        (self.data.end() * PAGE_SIZE) as u64
+    }
+
+    /// The checksum of the pages that the layer takes from `file`.
+    pub(crate) fn checksum(&self, file: &File) -> io::Result<u64> {
+        let mut hasher = Xxh3Default::new();
+        self.read_chunks(file, |_, chunk| {
+            hasher.update(chunk);
+            Ok(())
+        })?;
+        Ok(hasher.digest())
+    }
+
+    /// Copies the layer's pages from one file to another.
+    pub(crate) fn copy(&self, from: &File, to: &File) -> io::Result<()> {
+        self.read_chunks(from, |offset, chunk| to.write_all_at(chunk, offset))
+    }
+
+    fn read_chunks(
+        &self,
+        file: &File,
+        mut each: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut chunk = Vec::new();
+        for bytes in self.data.runs().iter().map(byte_range) {
+            for offset in bytes.clone().step_by(CHECKSUM_CHUNK_BYTES) {
+                chunk.resize(CHECKSUM_CHUNK_BYTES.min(bytes.end - offset), 0);
+                file.read_exact_at(&mut chunk, offset as u64)?;
+                each(offset as u64, &chunk)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn with_few_runs(changed: &PageSet) -> PageSet {
+    let mut gap = BRIDGED_PAGES;
+    loop {
+        let covered = changed.bridged(gap);
+        if covered.runs().len() <= MAX_RUNS {
+            return covered;
+        }
+        gap *= 2;
+    }
+}

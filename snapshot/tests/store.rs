@@ -1,0 +1,210 @@
+//! Snapshots written to a real directory and read back.
+#![cfg(test)]
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use keiki_snapshot::{Draft, Error, Layer, PAGE_SIZE, PageSet, Snapshot, WorkingSet, byte_range};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const PAGES: usize = 2048;
+
+fn save(path: &Path, parent: Option<&Snapshot>, memory: &[u8], changed: &PageSet) -> Snapshot {
+    let mut draft = Draft::new(path, memory.len() / PAGE_SIZE).unwrap();
+    if let Some(parent) = parent {
+        draft.inherit(parent).unwrap();
+    }
+    let file = draft.create_layer().unwrap();
+    let layer = Layer::write(&file, memory, changed).unwrap();
+    draft.add_layer(&file, layer).unwrap();
+    draft
+        .commit(b"state", b"metadata", &WorkingSet::default())
+        .unwrap();
+    Snapshot::open(path).unwrap()
+}
+
+fn load(snapshot: &Snapshot) -> Vec<u8> {
+    let mut memory = vec![0; snapshot.memory_map().pages * PAGE_SIZE];
+    for extent in snapshot.memory_map().extents() {
+        let bytes = byte_range(&extent.pages);
+        let file = snapshot.layer_files().nth(extent.layer).unwrap();
+        file.read_exact_at(&mut memory[bytes.clone()], bytes.start as u64)
+            .unwrap();
+    }
+    memory
+}
+
+fn small(path: &Path) -> Snapshot {
+    save(path, None, &[7; 4 * PAGE_SIZE], &(0..4).into())
+}
+
+fn runs(limit: usize, longest: usize) -> impl Strategy<Value = Range<usize>> {
+    (0..limit, 0..longest).prop_map(move |(start, len)| start..limit.min(start + len))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 32,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn page_sets_behave_like_sets(
+        left in prop::collection::vec(runs(200, 20), 0..12),
+        right in prop::collection::vec(runs(200, 20), 0..12),
+    ) {
+        let plain = |runs: &[Range<usize>]| runs.iter().cloned().flatten().collect::<BTreeSet<_>>();
+        let (a, b) = (plain(&left), plain(&right));
+        let (left, right) = (PageSet::from_iter(left), PageSet::from_iter(right));
+        prop_assert_eq!(left.len(), a.len());
+        prop_assert_eq!(plain(left.union(&right).runs()), &a | &b);
+        prop_assert_eq!(plain(left.intersection(&right).runs()), &a & &b);
+        prop_assert_eq!(plain(left.difference(&right).runs()), &a - &b);
+    }
+
+    #[test]
+    fn a_chain_of_layers_gives_back_the_memory(
+        generations in prop::collection::vec(
+            prop::collection::vec((runs(PAGES, 700), prop_oneof![Just(0u8), any::<u8>()]), 0..5),
+            1..4,
+        ),
+    ) {
+        let root = tempfile::tempdir().unwrap();
+        let mut memory = vec![0; PAGES * PAGE_SIZE];
+        let mut parent = None;
+        for (number, writes) in generations.iter().enumerate() {
+            for (pages, byte) in writes {
+                memory[byte_range(pages)].copy_from_slice(&vec![*byte; pages.len() * PAGE_SIZE]);
+            }
+            let changed = writes.iter().map(|(pages, _)| pages.clone()).collect();
+            let path = root.path().join(number.to_string());
+            let snapshot = save(&path, parent.as_ref(), &memory, &changed);
+            prop_assert!(load(&snapshot) == memory);
+            parent = Some(snapshot);
+        }
+    }
+}
+
+#[test]
+fn scattered_changes_make_few_mappings() {
+    let memory = vec![0; 40_000 * PAGE_SIZE];
+    let changed = (0..2000).map(|n| n * 20..n * 20 + 1).collect();
+    let layer = Layer::write(&tempfile::tempfile().unwrap(), &memory, &changed).unwrap();
+    assert!(layer.zero.runs().len() <= 1024);
+    assert!(changed.difference(&layer.zero).is_empty());
+}
+
+#[test]
+fn a_child_shares_its_parents_layers_and_outlives_it() {
+    let root = tempfile::tempdir().unwrap();
+    let parent = small(&root.path().join("parent"));
+    let memory = load(&parent);
+    let nothing = PageSet::default();
+    let linked = save(&root.path().join("a"), Some(&parent), &memory, &nothing);
+    let inode = |snapshot: &Snapshot| {
+        let file = snapshot.layer_files().next().unwrap();
+        file.metadata().unwrap().ino()
+    };
+    assert_eq!(inode(&linked), inode(&parent));
+
+    fs::remove_dir_all(parent.directory()).unwrap();
+    save(parent.directory(), None, &[9; PAGE_SIZE], &(0..1).into());
+    let copied = save(&root.path().join("b"), Some(&parent), &memory, &nothing);
+    assert!(load(&copied) == memory);
+}
+
+#[test]
+fn every_truncated_altered_or_missing_file_is_refused_by_name() {
+    let harms: [fn(&Path); 3] = [
+        |path| {
+            let file = File::options().write(true).open(path).unwrap();
+            file.set_len(file.metadata().unwrap().len() - 1).unwrap();
+        },
+        |path| {
+            let mut bytes = fs::read(path).unwrap();
+            bytes[0] ^= 1;
+            fs::write(path, bytes).unwrap();
+        },
+        |path| fs::remove_file(path).unwrap(),
+    ];
+    let names = [
+        "manifest.json",
+        "state",
+        "metadata",
+        "memory-map",
+        "memory-0",
+        "working-set",
+    ];
+    for name in names {
+        for harm in harms {
+            let root = tempfile::tempdir().unwrap();
+            let directory = root.path().join("snapshot");
+            small(&directory);
+            harm(&directory.join(name));
+            match Snapshot::open(&directory) {
+                Err(Error::Damaged { path, .. }) => assert_eq!(path, directory.join(name)),
+                other => panic!("{name}: {other:?}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_copied_snapshot_opens() {
+    let root = tempfile::tempdir().unwrap();
+    let original = small(&root.path().join("original"));
+    let copy = root.path().join("copy");
+    fs::create_dir(&copy).unwrap();
+    for entry in fs::read_dir(original.directory()).unwrap() {
+        let entry = entry.unwrap();
+        fs::copy(entry.path(), copy.join(entry.file_name())).unwrap();
+    }
+    assert!(load(&Snapshot::open(&copy).unwrap()) == load(&original));
+}
+
+#[test]
+fn a_newer_format_is_refused_before_it_is_parsed() {
+    let root = tempfile::tempdir().unwrap();
+    fs::write(root.path().join("manifest.json"), r#"{"version": 99}"#).unwrap();
+    let error = Snapshot::open(root.path()).unwrap_err();
+    assert!(matches!(error, Error::Newer { version: 99, .. }), "{error}");
+}
+
+#[test]
+fn an_abandoned_or_refused_draft_leaves_nothing() {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("snapshot");
+    Draft::new(&path, 4).unwrap().create_layer().unwrap();
+
+    let mut draft = Draft::new(&path, 2).unwrap();
+    let file = draft.create_layer().unwrap();
+    let too_long = Layer::write(&file, &[1; 4 * PAGE_SIZE], &(0..4).into()).unwrap();
+    draft.add_layer(&file, too_long).unwrap();
+    let refused = draft.commit(b"", b"", &WorkingSet::default());
+    assert!(matches!(refused, Err(Error::Damaged { .. })));
+    assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn an_existing_snapshot_is_never_replaced() {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("snapshot");
+    let late = Draft::new(&path, 4).unwrap();
+    small(&path);
+    assert!(matches!(Draft::new(&path, 4), Err(Error::Exists(_))));
+    let refused = late.commit(b"", b"", &WorkingSet::default());
+    assert!(matches!(refused, Err(Error::Exists(_))));
+    assert_eq!(Snapshot::open(&path).unwrap().state(), b"state");
+}
+
+#[test]
+fn overlapping_runs_are_refused_on_the_way_in() {
+    let bytes = postcard::to_stdvec(&vec![0..4usize, 3..9]).unwrap();
+    assert!(postcard::from_bytes::<PageSet>(&bytes).is_err());
+}
