@@ -19,7 +19,7 @@ use crate::kernel::{MODULES, Module, Package};
 const KERNEL_PACKAGE: &str = "linux-image-6.12-amd64";
 
 /// Part of the cache's key: change it when the files below come to be made differently.
-const FORMAT_VERSION: &str = "1";
+const FORMAT_VERSION: &str = "2";
 const KERNEL_FILE: &str = "vmlinux";
 const MODULES_FILE: &str = "modules.cpio";
 

@@ -65,7 +65,7 @@ impl Package {
             .iter()
             .find_map(|extension| self.0.get(&format!("{name}.{extension}")))
             .ok_or_else(|| lacks(&format!("module {name}")))?;
-        let elf = decompress(&fs::read(path)?)?;
+        let elf = lighten(decompress(&fs::read(path)?)?);
         for dependency in dependencies(&elf) {
             self.add_module(dependency, ordered)?;
         }
@@ -107,6 +107,26 @@ fn decompress(mut bytes: &[u8]) -> io::Result<Vec<u8>> {
 
 fn zstd_decoder(bytes: &[u8]) -> io::Result<impl Read> {
     ruzstd::decoding::StreamingDecoder::new(bytes).map_err(io::Error::other)
+}
+
+/// Spares the emulated kernel two checks that would take half of its boot: of a module's signature,
+/// since apt has checked the package's, and of its BTF, which only BPF programs read.
+fn lighten(mut module: Vec<u8>) -> Vec<u8> {
+    const SIGNATURE_MARK: &[u8] = b"~Module signature appended~\n";
+    const BTF_SECTION: &[u8] = b"\0.BTF\0";
+    const IGNORED_SECTION: &[u8] = b"\0.off\0";
+
+    if module.ends_with(SIGNATURE_MARK) {
+        module.truncate(module.len() - SIGNATURE_MARK.len());
+    }
+    // The table of section names comes last in the file.
+    let name = module
+        .windows(BTF_SECTION.len())
+        .rposition(|bytes| bytes == BTF_SECTION);
+    if let Some(at) = name {
+        module.splice(at..at + BTF_SECTION.len(), IGNORED_SECTION.iter().copied());
+    }
+    module
 }
 
 /// The names in the `depends=` string of a module's `.modinfo` section.

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -32,7 +32,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     // Checks that compare emulated timers fail when this machine is busy.
     "tsc=reliable no_timer_check nowatchdog",
     // Boot-time work that nothing here needs.
-    "cryptomgr.notests swiotlb=noforce",
+    "cryptomgr.notests swiotlb=noforce rodata=off",
+    "initcall_blacklist=jent_mod_init,load_system_certificate_list,bpf_tcp_ca_kfunc_init",
 ];
 
 /// Looks for QEMU on `PATH`.
@@ -83,7 +84,7 @@ impl Qemu {
             "virtio-serial-device,max_ports=5",
         ]);
         qemu.stdin(Stdio::null()).stdout(Stdio::null());
-        qemu.stderr(std::os::fd::OwnedFd::from(far_console.try_clone()?));
+        qemu.stderr(OwnedFd::from(far_console.try_clone()?));
 
         let mut far_ends = vec![far_console];
         let mut connect = |port: Port| -> io::Result<UnixStream> {
@@ -145,10 +146,9 @@ fn add_machine(qemu: &mut process::Command, command: &Command) {
 
 fn add_kernel(qemu: &mut process::Command, boot: &Boot) {
     let arguments = format!(
-        "{} tsc_early_khz={} {}",
+        "{} tsc_early_khz={}",
         KERNEL_ARGUMENTS.join(" "),
-        boot.tsc_khz,
-        env::var("KX").unwrap_or_default()
+        boot.tsc_khz
     );
     qemu.arg("-kernel")
         .arg(boot.kernel)
