@@ -18,7 +18,7 @@ const DEFAULT_MIRROR: &str = "http://deb.debian.org";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// The release that [`download`] reads. It has Linux 6.12, and old hosts know its keys.
-const DOWNLOAD_SUITE: &str = "bookworm";
+pub const DOWNLOAD_SUITE: &str = "bookworm";
 
 /// The parts of the host's apt configuration that a network may depend on: proxies, certificates,
 /// and whether a mirror's dates are believed.
