@@ -1,47 +1,40 @@
 //! The FUSE server behind a sandbox's workspace.
+//!
+//! A [`Server`] answers a guest's virtio-fs requests from one directory of the host. It runs on
+//! one thread, needs no `/proc`, and treats every request as hostile.
+//!
+//! A request passes through these modules in turn:
+//!
+//! - `fuse` decodes it, checks what the guest sent, and encodes the reply.
+//! - `tree` is what the guest sees: the `layer`, if it has anything, over the `host` directory.
+//! - `write` changes that tree, in one way for each writable [`Mode`].
+//!
+//! All that is remembered between requests is plain data (`inodes`, `handles`, `layer`), apart
+//! from a bounded set of `descriptors`. The tables are B-trees, which a guest cannot flood with
+//! colliding keys and which need no random seed.
 
+#![forbid(unsafe_code)]
+
+mod attributes;
 mod binding;
+mod descriptors;
 mod error;
+mod fuse;
+mod handles;
+mod host;
+mod inodes;
+mod layer;
+mod limits;
+mod name;
+mod server;
+mod state;
 mod transport;
+mod tree;
+mod write;
 
 pub use binding::{Binding, Mode, Owner};
 pub use error::Error;
+pub use limits::Limits;
+pub use server::{SYSCALLS, Server};
+pub use state::State;
 pub use transport::{Reply, Request};
-
-/// Every system call that a server can make.
-pub const SYSCALLS: &[libc::c_long] = &[libc::SYS_close];
-
-/// A saved server.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct State(Owner);
-
-/// One guest's workspace.
-#[derive(Debug)]
-pub struct Server(Owner);
-
-impl Server {
-    /// An unbound server.
-    pub fn new(owner: Owner) -> Self {
-        Self(owner)
-    }
-    /// Puts a directory behind the mount.
-    pub fn bind(&mut self, _binding: Binding) -> Result<(), Error> {
-        Ok(())
-    }
-    /// Answers one request.
-    pub fn handle(&mut self, _request: &mut impl Request, _reply: &mut impl Reply) -> usize {
-        0
-    }
-    /// The number of changed paths.
-    pub fn changes(&self) -> u64 {
-        0
-    }
-    /// Saves the server.
-    pub fn save(&self) -> Result<State, Error> {
-        Ok(State(self.0))
-    }
-    /// Restores a server.
-    pub fn restore(state: State) -> Result<Self, Error> {
-        Ok(Self(state.0))
-    }
-}

@@ -1,0 +1,101 @@
+//! What the guest is told about an inode.
+
+use rustix::fs::FileType;
+use rustix::time::{ClockId, clock_gettime};
+
+/// A moment, counted from the Unix epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Time {
+    pub(crate) seconds: i64,
+    pub(crate) nanoseconds: u32,
+}
+
+impl Time {
+    pub(crate) fn now() -> Self {
+        let now = clock_gettime(ClockId::Realtime);
+        Self {
+            seconds: now.tv_sec,
+            nanoseconds: now.tv_nsec as u32,
+        }
+    }
+}
+
+/// The low twelve bits of a mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Permissions(u32);
+
+impl Permissions {
+    const ALL: u32 = 0o7777;
+
+    pub(crate) fn of_mode(mode: u32) -> Self {
+        Self(mode & Self::ALL)
+    }
+
+    /// Drops the bits that would lend a program somebody's rights. On a directory, setgid only
+    /// chooses the group of new files.
+    pub(crate) fn unprivileged(self, kind: FileType) -> Self {
+        match kind {
+            FileType::Directory => Self(self.0 & !libc::S_ISUID),
+            _ => Self(self.0 & !(libc::S_ISUID | libc::S_ISGID)),
+        }
+    }
+
+    pub(crate) fn with(self, bits: u32) -> Self {
+        Self::of_mode(self.0 | bits)
+    }
+
+    pub(crate) fn owner_may_write(self) -> bool {
+        self.0 & libc::S_IWUSR != 0
+    }
+
+    pub(crate) fn bits(self) -> u32 {
+        self.0
+    }
+}
+
+/// The inode number that programs in the guest see. Unlike a node id, it stays the same when the
+/// guest forgets the inode and looks it up again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct InodeNumber(pub(crate) u64);
+
+/// The result of `stat`, less the owner, who is the same for every file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Attributes {
+    pub(crate) number: InodeNumber,
+    pub(crate) kind: FileType,
+    pub(crate) permissions: Permissions,
+    pub(crate) links: u32,
+    pub(crate) size: u64,
+    /// In units of 512 bytes.
+    pub(crate) blocks: u64,
+    pub(crate) accessed: Time,
+    pub(crate) modified: Time,
+    pub(crate) changed: Time,
+}
+
+impl Attributes {
+    /// Those of an empty inode that got its first name at `time`.
+    pub(crate) fn new(
+        number: InodeNumber,
+        kind: FileType,
+        permissions: Permissions,
+        time: Time,
+    ) -> Self {
+        Self {
+            number,
+            kind,
+            permissions,
+            links: if kind.is_dir() { 2 } else { 1 },
+            size: 0,
+            blocks: 0,
+            accessed: time,
+            modified: time,
+            changed: time,
+        }
+    }
+
+    /// Whether the inode has a name besides the one that it was found by.
+    pub(crate) fn is_hard_linked(&self) -> bool {
+        !self.kind.is_dir() && self.links > 1
+    }
+}

@@ -1,0 +1,182 @@
+//! The copy-on-write layer: all that the guest has changed in `copy` mode.
+//!
+//! It is a table of inodes and one of directory entries, both in memory, with the files' contents
+//! in a [`Store`]. An entry hides whatever the host has under the same name. A directory goes on
+//! showing the host's directory that it began as, wherever the guest moves it, so a rename costs
+//! the same for any size of tree.
+
+mod store;
+
+use std::collections::BTreeMap;
+
+pub(crate) use store::{DataId, Store};
+
+use rustix::io::{Errno, Result};
+
+use crate::attributes::Attributes;
+use crate::inodes::{Inodes, NodeId, Place};
+use crate::name::Name;
+
+/// What a name in a directory stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Entry {
+    Node(NodeId),
+    /// The host has this name, and the guest has removed it.
+    Removed,
+}
+
+/// Where an inode's bytes or entries are.
+#[derive(Debug)]
+pub(crate) enum Content {
+    /// In the host's file or directory.
+    Host,
+    Data(DataId),
+    Symlink(Box<[u8]>),
+    /// Nowhere: a FIFO, a socket, or a directory with only the layer's entries.
+    None,
+}
+
+/// An inode that the guest has made or changed, or a directory on the way to one.
+#[derive(Debug)]
+pub(crate) struct Record {
+    pub(crate) attributes: Attributes,
+    pub(crate) content: Content,
+    /// For a directory, the one that the guest sees it in.
+    pub(crate) parent: NodeId,
+    /// The host's attributes when the layer took the inode over.
+    pub(crate) base: Option<Attributes>,
+    /// The host's bytes when the guest first wrote to the file.
+    pub(crate) original: Option<DataId>,
+    /// Whether the guest has set the times itself.
+    pub(crate) times_set: bool,
+}
+
+impl Record {
+    pub(crate) fn new(attributes: Attributes, content: Content, parent: NodeId) -> Self {
+        Self {
+            attributes,
+            content,
+            parent,
+            base: None,
+            original: None,
+            times_set: false,
+        }
+    }
+
+    pub(crate) fn is_removed(&self) -> bool {
+        self.attributes.links == 0
+    }
+
+    /// Whether the record must stay even if no entry and no guest refers to it: the host may have
+    /// other names for the inode, and a patch needs the original.
+    pub(crate) fn is_needed(&self) -> bool {
+        !self.is_removed() || self.original.is_some()
+    }
+
+    fn differs_from_host(&self) -> bool {
+        let permissions = self.attributes.permissions;
+        self.times_set
+            || matches!(self.content, Content::Data(_))
+            || self.base.is_none_or(|base| base.permissions != permissions)
+    }
+
+    fn bytes(&self) -> usize {
+        match &self.content {
+            Content::Symlink(target) => size_of::<Self>() + target.len(),
+            _ => size_of::<Self>(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Layer {
+    records: BTreeMap<NodeId, Record>,
+    entries: BTreeMap<Place, Entry>,
+    bytes: usize,
+    max_bytes: usize,
+}
+
+impl Layer {
+    pub(crate) fn new(max_bytes: usize) -> Self {
+        Self {
+            records: BTreeMap::new(),
+            entries: BTreeMap::new(),
+            bytes: 0,
+            max_bytes,
+        }
+    }
+
+    /// To be asked before a new name is made. Other changes are bounded by the size of the host's
+    /// tree, and are let through so that a guest that has filled the layer can tidy up.
+    pub(crate) fn ensure_room(&self) -> Result<()> {
+        if self.bytes >= self.max_bytes {
+            return Err(Errno::NOSPC);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn record(&self, node: NodeId) -> Option<&Record> {
+        self.records.get(&node)
+    }
+
+    pub(crate) fn record_mut(&mut self, node: NodeId) -> Result<&mut Record> {
+        self.records.get_mut(&node).ok_or(Errno::STALE)
+    }
+
+    pub(crate) fn add_record(&mut self, node: NodeId, record: Record) {
+        self.bytes += record.bytes();
+        self.records.insert(node, record);
+    }
+
+    pub(crate) fn remove_record(&mut self, node: NodeId) -> Option<Record> {
+        let record = self.records.remove(&node)?;
+        self.bytes -= record.bytes();
+        Some(record)
+    }
+
+    pub(crate) fn entry(&self, place: &Place) -> Option<Entry> {
+        self.entries.get(place).copied()
+    }
+
+    pub(crate) fn entries(&self, parent: NodeId) -> impl Iterator<Item = (&Place, Entry)> {
+        let name = Name::lower_bound();
+        self.entries
+            .range(Place { parent, name }..)
+            .take_while(move |(place, _)| place.parent == parent)
+            .map(|(place, &entry)| (place, entry))
+    }
+
+    /// Sets or clears the entry at `place`. An entry keeps its inode in `inodes`.
+    pub(crate) fn set_entry(&mut self, inodes: &mut Inodes, place: &Place, entry: Option<Entry>) {
+        let bytes = size_of::<(Place, Entry)>() + place.name.as_bytes().len();
+        if let Some(old) = self.entries.remove(place) {
+            self.bytes -= bytes;
+            if let Entry::Node(node) = old {
+                inodes.unmention(node);
+            }
+        }
+        if let Some(new) = entry {
+            self.bytes += bytes;
+            if let Entry::Node(node) = new {
+                inodes.mention(node);
+            }
+            self.entries.insert(place.clone(), new);
+        }
+    }
+
+    /// The number of paths that differ from the host's. What lies in a moved or removed directory
+    /// is not counted again.
+    pub(crate) fn changes(&self, inodes: &Inodes) -> u64 {
+        let differs = |node| self.record(node).is_some_and(Record::differs_from_host);
+        let is_home = |node, place| inodes.get(node).is_ok_and(|it| it.places().contains(place));
+        let entries = self.entries.iter().filter(|&(place, &entry)| match entry {
+            Entry::Node(node) => differs(node) || !is_home(node, place),
+            Entry::Removed => true,
+        });
+        let paths = entries.count() + usize::from(differs(NodeId::ROOT));
+        // A file that the host renamed while the guest had it open has a record and no entry.
+        let records = self.records.values();
+        let changed = records.filter(|it| !it.is_removed() && it.differs_from_host());
+        paths.max(changed.count()) as u64
+    }
+}

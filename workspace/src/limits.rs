@@ -1,0 +1,31 @@
+//! Bounds on everything that a guest can make the server remember.
+
+/// The sizes of a server's tables. A request that would exceed one fails, and no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Inodes known at once, and host names known for them. Beyond it: `ENFILE`.
+    pub inodes: usize,
+    /// Open files and directories. Beyond it: `ENFILE`.
+    pub handles: usize,
+    /// Memory for the listings of open directories. Beyond it: `ENOMEM`.
+    pub listing_bytes: usize,
+    /// Memory for the names and inodes in the copy-on-write layer. Beyond it: `ENOSPC`.
+    pub layer_bytes: usize,
+    /// Host descriptors kept for open files. Beyond it, the least recently used one is closed.
+    pub cached_descriptors: usize,
+    /// Host descriptors kept because they cannot be reopened. Beyond it: `ENFILE`.
+    pub pinned_descriptors: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            inodes: 1 << 21,
+            handles: 1 << 16,
+            listing_bytes: 128 << 20,
+            layer_bytes: 512 << 20,
+            cached_descriptors: 128,
+            pinned_descriptors: 512,
+        }
+    }
+}
