@@ -1,0 +1,1 @@
+"""Runs cells in a warm Python for keiki-init. Begin reading at `start`."""

@@ -1,0 +1,120 @@
+"""Warms the interpreter up, and then serves cells until init closes the socket.
+
+Whatever is left undone here, each clone of the saved machine does for itself and pays for in page
+faults. So the code that serves a cell is run often enough for Python to have specialised it, and
+all that is loaded is put out of the collector's reach.
+"""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import linecache
+import os
+import signal
+import socket
+import sys
+import types
+from contextlib import suppress
+from typing import Any, Callable
+
+from . import errors, leaving, reseed
+from .channel import REQUEST_HEADER, RESEED, SCRIPT, Channel
+from .runner import Runner
+from .surroundings import Surroundings
+
+_CHANNEL_DESCRIPTOR = 3
+_RESEED_SIGNAL = 63
+_MADV_POPULATE_READ = 22
+
+_REHEARSALS = 24
+_THROWAWAY_CELLS = (
+    (RESEED, b"len([1, 'a']) + 0.5"),
+    (0, b"import sys; sys.maxsize"),
+    (0, b"x = {}"),
+    (0, b"def f(n):\n    return [i for i in range(n)]\nprint(end='')\nf(2)\n"),
+    (0, b"for x in 'ab':\n    x.upper()"),
+    (SCRIPT, b"pass\n"),
+)
+
+
+def main() -> None:
+    """The arguments are the working directory and then the modules to preload."""
+    directory, modules = os.fsencode(sys.argv[1]), sys.argv[2:]
+    sys.argv = [""]
+    del sys.path[0]
+    os.set_inheritable(_CHANNEL_DESCRIPTOR, False)
+    channel = Channel(socket.socket(fileno=_CHANNEL_DESCRIPTOR))
+    namespace = _new_main()
+    for module in modules:
+        _preload(module, namespace)
+
+    signal.signal(_RESEED_SIGNAL, lambda _number, _frame: reseed.reseed())
+    surroundings, first_reseed = Surroundings(directory), reseed.FirstReseed()
+    _map_libraries()
+    gc.collect()
+    gc.freeze()
+    _rehearse(directory, surroundings, first_reseed)
+    runner = Runner(channel, namespace, surroundings, first_reseed)
+    sys.path.insert(0, "")
+    gc.collect()
+    gc.freeze()
+
+    channel.answer(0)
+    with suppress(EOFError):
+        while True:
+            runner.serve_one()
+
+
+def _new_main() -> dict[str, Any]:
+    """Cells get a real `__main__`, in which pickle can find their classes."""
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, __annotations__={})
+    return vars(module)
+
+
+def _preload(module: str, namespace: dict[str, Any]) -> None:
+    """Does what `import module` would do in a cell."""
+    try:
+        namespace[module.partition(".")[0]] = __import__(module)
+    except Exception as error:
+        errors.report(error)
+        sys.exit(f"cannot preload the module {module!r}")
+
+
+def _rehearse(
+    directory: bytes, surroundings: Surroundings, first_reseed: Callable[[], None]
+) -> None:
+    """Serves throwaway cells to a throwaway namespace, leaving the surroundings as they were."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        runner = Runner(Channel(theirs), {}, surroundings, first_reseed)
+        for flags, code in (*_THROWAWAY_CELLS * _REHEARSALS, (0, b"")):
+            env = b"KEIKI_REHEARSAL=1\0" if flags & RESEED else b""
+            header = REQUEST_HEADER.pack(flags, 0, len(directory), len(env), 0, len(code))
+            socket.send_fds(ours, [header + directory + env + code], [0] if env else [])
+            runner.serve_one()
+            ours.recv(4096)
+            leaving.flush_files()
+    linecache.clearcache()
+
+
+def _map_libraries() -> None:
+    """Fills in the page tables of loaded libraries, so that no clone takes a fault on their code.
+
+    That reads nothing when the image is mapped from the host. On a disk it would copy every
+    library into the guest's memory, so there it is left undone.
+    """
+    with suppress(ImportError, OSError):
+        with open("/proc/cmdline", "rb") as command_line:
+            if b"keiki.root=/dev/pmem" not in command_line.read():
+                return
+        import ctypes
+
+        madvise = ctypes.CDLL(None).madvise
+        madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
+        with open("/proc/self/maps", "rb") as maps:
+            for addresses, access, _, _, inode, *_ in map(bytes.split, maps.readlines()):
+                if access.startswith(b"r") and inode != b"0":
+                    start, end = (int(address, 16) for address in addresses.split(b"-"))
+                    madvise(start, end - start, _MADV_POPULATE_READ)
