@@ -1,6 +1,7 @@
 //! The files and directories that the guest has open.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::{Occupied, Vacant};
 
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
@@ -138,7 +139,6 @@ impl Handles {
         id: HandleId,
         list: impl FnOnce(usize) -> Result<Listing>,
     ) -> Result<&[Listed]> {
-        use std::collections::btree_map::Entry::{Occupied, Vacant};
         let listing = match self.listings.entry(id) {
             Occupied(known) => known.into_mut(),
             Vacant(slot) => {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 
-use crate::attributes::Permissions;
+use crate::attributes::{Attributes, Permissions};
 use crate::host::{Identity, Status};
 use crate::name::Name;
 
@@ -43,6 +43,9 @@ pub(crate) struct Substitute {
 pub(crate) struct Inode {
     pub(crate) kind: FileType,
     pub(crate) substitute: Option<Substitute>,
+    /// What it looked like when the guest removed it from the host. The guest may still have a
+    /// directory or a FIFO open, for which there is no descriptor to ask.
+    pub(crate) remains: Option<Box<Attributes>>,
     /// How often the guest has been given the id, less what it has forgotten.
     pub(crate) lookups: u64,
     /// The guest's open handles.
@@ -61,6 +64,7 @@ impl Inode {
         Self {
             kind,
             substitute: None,
+            remains: None,
             lookups: 0,
             handles: 0,
             writers: 0,

@@ -13,7 +13,7 @@ use crate::descriptors::{Access, Descriptors, File};
 use crate::handles::{Listed, Listing};
 use crate::host::{Directory, Host, Status, open_beneath};
 use crate::inodes::{Inodes, NodeId, Place};
-use crate::layer::{Content, Entry, Layer, Record, Store};
+use crate::layer::{Content, Entry, Layer, Store};
 use crate::limits::Limits;
 
 /// What a name leads to.
@@ -110,8 +110,16 @@ impl Tree {
             if node == NodeId::ROOT && self.host.is_none() {
                 return Ok(empty_root());
             }
-            let status = self.host_status(node)?;
-            return self.as_shown(node, &status);
+            return match self.host_status(node) {
+                Ok(status) => self.as_shown(node, &status),
+                Err(errno) => self
+                    .inodes
+                    .get(node)?
+                    .remains
+                    .as_deref()
+                    .copied()
+                    .ok_or(errno),
+            };
         };
         let (mut attributes, base) = (record.attributes, record.base);
         match record.content {
@@ -281,17 +289,29 @@ impl Tree {
             if inode.handles == 0 {
                 self.descriptors.close(node);
             }
-            let is_needed = self.layer.record(node).is_some_and(Record::is_needed);
-            if node == NodeId::ROOT || inode.is_in_use() || is_needed {
-                continue;
-            }
-            self.inodes.remove(node);
-            if let Some(record) = self.layer.remove_record(node)
-                && let (Content::Data(id), Some(store)) = (record.content, &self.store)
-            {
-                store.discard(id);
+            if node != NodeId::ROOT && !inode.is_in_use() {
+                self.let_go(node);
             }
         }
+    }
+
+    /// Drops as much of an unused inode as the layer can do without.
+    fn let_go(&mut self, node: NodeId) {
+        if let Ok(record) = self.layer.record_mut(node) {
+            // The host may have another name for it, which is still to be looked up.
+            if !record.is_removed() {
+                return;
+            }
+            if let (&Content::Data(id), Some(store)) = (&record.content, &self.store) {
+                store.discard(id);
+                record.content = Content::None;
+            }
+            if record.original.is_some() {
+                return self.inodes.tie_to_place(node);
+            }
+            self.layer.remove_record(node);
+        }
+        self.inodes.remove(node);
     }
 
     /// The host's directory whose entries show through the directory `node`, if there is one.

@@ -32,7 +32,7 @@ pub(crate) enum Content {
     Host,
     Data(DataId),
     Symlink(Box<[u8]>),
-    /// Nowhere: a FIFO, a socket, or a directory with only the layer's entries.
+    /// Nowhere: a FIFO, a socket, a directory with only the layer's entries, or something removed.
     None,
 }
 
@@ -45,7 +45,7 @@ pub(crate) struct Record {
     pub(crate) parent: NodeId,
     /// The host's attributes when the layer took the inode over.
     pub(crate) base: Option<Attributes>,
-    /// The host's bytes when the guest first wrote to the file.
+    /// The host's bytes when the guest first wrote to the file, kept for patches.
     pub(crate) original: Option<DataId>,
     /// Whether the guest has set the times itself.
     pub(crate) times_set: bool,
@@ -65,12 +65,6 @@ impl Record {
 
     pub(crate) fn is_removed(&self) -> bool {
         self.attributes.links == 0
-    }
-
-    /// Whether the record must stay even if no entry and no guest refers to it: the host may have
-    /// other names for the inode, and a patch needs the original.
-    pub(crate) fn is_needed(&self) -> bool {
-        !self.is_removed() || self.original.is_some()
     }
 
     fn differs_from_host(&self) -> bool {
@@ -128,10 +122,10 @@ impl Layer {
         self.records.insert(node, record);
     }
 
-    pub(crate) fn remove_record(&mut self, node: NodeId) -> Option<Record> {
-        let record = self.records.remove(&node)?;
-        self.bytes -= record.bytes();
-        Some(record)
+    pub(crate) fn remove_record(&mut self, node: NodeId) {
+        if let Some(record) = self.records.remove(&node) {
+            self.bytes -= record.bytes();
+        }
     }
 
     pub(crate) fn entry(&self, place: &Place) -> Option<Entry> {

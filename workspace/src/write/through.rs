@@ -7,7 +7,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Timespec, T
 use rustix::io::{Errno, Result};
 
 use super::{New, NewTime, Rename, Writer, git};
-use crate::attributes::Permissions;
+use crate::attributes::{Attributes, Permissions};
 use crate::descriptors::{Access, File};
 use crate::host::{Status, open_beneath, open_directory};
 use crate::inodes::{NodeId, Place, Substitute};
@@ -105,8 +105,7 @@ impl Writer for WriteThrough {
             place.name.as_bytes(),
             flags,
         )?;
-        note_removal(tree, place, found);
-        Ok(())
+        note_removal(tree, place, found)
     }
 
     fn rename(&self, tree: &mut Tree, from: &Place, to: &Place, how: Rename) -> Result<()> {
@@ -132,7 +131,7 @@ impl Writer for WriteThrough {
         match target {
             Some(target) if target.node == source.node => return Ok(()),
             Some(target) if how == Rename::Exchange => tree.inodes.moved(target.node, to, from),
-            Some(target) => note_removal(tree, to, &target),
+            Some(target) => note_removal(tree, to, &target)?,
             None => {}
         }
         tree.inodes.moved(source.node, from, to);
@@ -262,11 +261,17 @@ fn pin_if_open(tree: &mut Tree, node: NodeId) -> Result<()> {
     tree.descriptors.pin(node)
 }
 
-fn note_removal(tree: &mut Tree, place: &Place, found: &Found) {
+fn note_removal(tree: &mut Tree, place: &Place, found: &Found) -> Result<()> {
     tree.inodes.remove_place(found.node, place);
     if !found.attributes.is_hard_linked() {
         tree.inodes.tie_to_place(found.node);
+        let remains = Attributes {
+            links: 0,
+            ..found.attributes
+        };
+        tree.inodes.get_mut(found.node)?.remains = Some(Box::new(remains));
     }
+    Ok(())
 }
 
 fn timespec(time: NewTime) -> Timespec {
