@@ -1,1 +1,89 @@
 //! Root images for keiki's templates.
+//!
+//! A stock image is a minimal Debian, plus a recipe from `templates/`, as an uncompressed EROFS
+//! that a guest can map with DAX. The recipes are compiled in, so building needs no checkout.
+
+#![forbid(unsafe_code)]
+
+mod assemble;
+mod recipe;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use keiki_toolchain::cache::{self, Workshop};
+use keiki_toolchain::{IoContext, Job, sha256_file};
+
+use crate::recipe::Recipe;
+
+/// The names of the stock templates.
+pub const STOCK: &[&str] = &[recipe::PYTHON.name];
+
+const IMAGE_FILE: &str = "root.erofs";
+/// Hashing an image takes too long to do on each use, so the result is kept beside it.
+const DIGEST_FILE: &str = "root.erofs.sha256";
+
+/// A built root image, and how to run programs in it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Image {
+    /// The EROFS file. Its length is a multiple of 2 MiB, as virtio-pmem needs.
+    pub path: PathBuf,
+    /// The file's SHA-256, in hexadecimal.
+    pub sha256: String,
+    /// The environment that programs start with.
+    pub env: Vec<(String, String)>,
+    /// The account that programs run as.
+    pub user: String,
+    /// The Python modules that a warm interpreter should have imported.
+    pub preload: Vec<String>,
+}
+
+/// Why an image could not be built.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The name is not in [`STOCK`].
+    #[error("there is no stock template named {0:?}; keiki has: {names}", names = STOCK.join(", "))]
+    UnknownTemplate(String),
+    /// An ordinary user could not become root of a user namespace.
+    #[error(
+        "building a root image needs root, or user namespaces and a range of ids for this user \
+         in /etc/subuid and /etc/subgid (see usermod --add-subuids and --add-subgids)"
+    )]
+    NoUserNamespace(#[source] keiki_toolchain::Error),
+    /// A tool, a download or the cache failed, or the job was cancelled.
+    #[error(transparent)]
+    Toolchain(#[from] keiki_toolchain::Error),
+}
+
+/// A hash of everything compiled in that shapes the stock image `name`.
+pub fn fingerprint(name: &str) -> Result<String, Error> {
+    Recipe::named(name).map(Recipe::fingerprint)
+}
+
+/// Returns the stock image `name` from `cache_dir`, building it first if it is not there.
+///
+/// Finding it there takes no tool and no network.
+pub fn build_stock(name: &str, cache_dir: &Path, job: &Job<'_>) -> Result<Image, Error> {
+    let recipe = Recipe::named(name)?;
+    let entry = format!("rootfs-{name}-{}", recipe.fingerprint());
+    let directory = cache::get_or_build(cache_dir, &entry, job, |workshop| {
+        build(recipe, workshop, job)
+    })?;
+
+    let digest = directory.join(DIGEST_FILE);
+    let variable = |&(name, value): &(&str, &str)| (name.to_owned(), value.to_owned());
+    Ok(Image {
+        path: directory.join(IMAGE_FILE),
+        sha256: fs::read_to_string(&digest).cannot("read", &digest)?,
+        env: recipe.env.iter().map(variable).collect(),
+        user: recipe::USER.to_owned(),
+        preload: recipe.preload.iter().copied().map(str::to_owned).collect(),
+    })
+}
+
+fn build(recipe: &Recipe, workshop: &Workshop, job: &Job<'_>) -> Result<(), Error> {
+    let image = workshop.output.join(IMAGE_FILE);
+    assemble::assemble(recipe, &workshop.scratch, &image, job)?;
+    let digest = workshop.output.join(DIGEST_FILE);
+    Ok(fs::write(&digest, sha256_file(&image)?).cannot("write", &digest)?)
+}
