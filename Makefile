@@ -1,0 +1,45 @@
+# make          install what is missing; build keiki, its kernel and the python template
+# make demo     the same, then run a pandas job in a sandbox
+# make test     the same, then lint and every test
+# make lint     only the linters
+# make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
+
+PREFIX ?= /usr/local
+PROGRAMS := keiki keiki-launcher
+
+# Set here so that no setting of Cargo's can put the programs elsewhere.
+export CARGO_TARGET_DIR ?= $(CURDIR)/target
+BUILT := $(CARGO_TARGET_DIR)/x86_64-unknown-linux-gnu/release
+# Where rustup puts cargo, for a shell that was started before it did.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+.PHONY: all programs demo test lint install
+.NOTPARALLEL:
+
+all: programs
+	target/release/keiki template build python
+
+programs:
+	@scripts/prepare-host.sh build
+	cargo build --release --locked
+	@mkdir -p target/release
+	@ln -sfr $(PROGRAMS:%="$(BUILT)/%") target/release/
+
+demo: all
+	target/release/keiki run --workspace examples/sales --code 'import pandas as pd; pd.read_csv("sales.csv").groupby("region").amount.sum()'
+
+# Asks for the tests' packages first, so that sudo is needed once, at the start.
+test: test-tools all lint
+	@scripts/test.sh
+
+lint: test-tools
+	@scripts/lint.sh
+
+.PHONY: test-tools
+test-tools:
+	@scripts/prepare-host.sh test
+	@scripts/python-tools.sh
+
+# `sudo make install` installs what is built, and leaves no files of root's in the checkout.
+install: $(if $(SUDO_USER),,programs)
+	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS:%=target/release/%)
