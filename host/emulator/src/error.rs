@@ -14,7 +14,11 @@ pub enum Error {
     UnknownChoice(String),
 
     /// This machine's KVM is needed, and cannot be used.
-    #[error("{}: {}; or accept a much slower host with `--host emulated`", .0, .0.fix().unwrap_or_default())]
+    #[error(
+        "{}: {}; or accept a much slower host with `--host emulated`",
+        .0,
+        .0.fix().unwrap_or_default()
+    )]
     NoKvm(Kvm),
 
     /// QEMU is not installed.
@@ -29,7 +33,10 @@ pub enum Error {
     Prepare(#[from] keiki_toolchain::Error),
 
     /// The cached files could not be read.
-    #[error("cannot read the emulated host in {}: remove that directory to have it made again", directory.display())]
+    #[error(
+        "cannot read the emulated host in {}: remove that directory to have it made again",
+        directory.display()
+    )]
     Cache {
         /// The cache's entry.
         directory: PathBuf,
@@ -48,7 +55,8 @@ pub enum Error {
 
     /// The emulated machine has no room for this many shares.
     #[error(
-        "the emulated host takes {MAX_WRITABLE} writable directories, not {0}: name a common parent"
+        "the emulated host takes {MAX_WRITABLE} writable directories, not {0}: \
+         name a common parent"
     )]
     TooManyWritable(usize),
 

@@ -112,16 +112,15 @@ impl Qemu {
         Ok((Self(child), ports))
     }
 
-    /// Ends QEMU, if it has not ended by itself, and says how it went.
-    pub(crate) fn stop(&mut self) -> io::Result<process::ExitStatus> {
-        self.0.kill()?;
-        self.0.wait()
+    /// Ends QEMU, if it has not ended by itself, and reaps it.
+    pub(crate) fn stop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
 impl Drop for Qemu {
     fn drop(&mut self) {
-        let _ = self.stop();
+        self.stop();
     }
 }
 

@@ -36,6 +36,12 @@ enum Event {
     Lost,
 }
 
+#[derive(Clone, Copy)]
+enum Ending {
+    Status(ExitStatus),
+    Lost,
+}
+
 /// Boots the emulated host and runs `command`, which is resolved.
 pub(crate) fn run(boot: &Boot, command: &Command) -> Result<ExitStatus, Error> {
     let (post, events) = mpsc::channel();
@@ -68,9 +74,9 @@ impl Run {
         })
     }
 
-    fn follow(self, command: &Command, events: &Receiver<Event>) -> Result<ExitStatus, Error> {
+    fn follow(mut self, command: &Command, events: &Receiver<Event>) -> Result<ExitStatus, Error> {
         let mut started = false;
-        let mut ended = None;
+        let mut ending = None;
         let mut outputs = Vec::new();
         // A message that cannot be sent means that QEMU has died, which `Lost` is about to say.
         loop {
@@ -96,26 +102,32 @@ impl Run {
                 Event::Report(Report::Failed(why)) => {
                     return Err(Error::Agent(console::escape(&why)));
                 }
-                Event::Report(Report::Ended(status)) => ended = Some(ExitStatus::from_raw(status)),
-                Event::Signal(signal) if started && ended.is_none() => {
+                Event::Report(Report::Ended(status)) => {
+                    ending = Some(Ending::Status(ExitStatus::from_raw(status)));
+                }
+                Event::Signal(signal) if started && ending.is_none() => {
                     drop(control::send(&self.control, &signal));
                 }
                 Event::Signal(signal) => return Ok(ExitStatus::from_raw(signal.number)),
                 Event::Drained(outcome) => outputs.push(outcome),
-                Event::Lost => return Err(self.post_mortem(started)),
+                Event::Lost => {
+                    self.qemu.stop();
+                    ending = Some(Ending::Lost);
+                }
             }
-            if let (Some(status), [_, _]) = (ended, outputs.as_slice()) {
-                outputs
-                    .into_iter()
-                    .collect::<io::Result<()>>()
-                    .map_err(Error::Output)?;
-                return Ok(status);
+            // Even after a crash, the output that got out is passed on.
+            match (ending, outputs.as_slice()) {
+                (Some(Ending::Lost), [_, _]) => return Err(self.post_mortem(started)),
+                (Some(Ending::Status(status)), [_, _]) => {
+                    let delivered: io::Result<()> = outputs.into_iter().collect();
+                    return delivered.map(|()| status).map_err(Error::Output);
+                }
+                _ => {}
             }
         }
     }
 
-    fn post_mortem(mut self, started: bool) -> Error {
-        let _ = self.qemu.stop();
+    fn post_mortem(self, started: bool) -> Error {
         let mut console = self.console.join().unwrap_or_default();
         if console.is_empty() {
             console.push_str("(nothing; QEMU may have been killed for want of memory)");
