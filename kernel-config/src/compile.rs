@@ -21,7 +21,7 @@ const CALLED_BY_MAKE: [Tool; 6] = [
 ];
 
 /// About how many C files the configuration compiles. Only the progress report depends on it.
-const C_FILES: u64 = 1100;
+const C_FILES: u64 = 975;
 
 /// Fails if a tool is missing, before anything has been downloaded.
 pub(crate) fn find_tools() -> Result<(), Error> {

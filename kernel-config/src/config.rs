@@ -23,6 +23,7 @@ pub const REQUIRED: &[&str] = &[
     // The root and the workspace.
     "CONFIG_VIRTIO_PMEM",
     "CONFIG_BLK_DEV_PMEM",
+    "CONFIG_ND_CLAIM",
     "CONFIG_FS_DAX",
     "CONFIG_EROFS_FS",
     "CONFIG_OVERLAY_FS",
