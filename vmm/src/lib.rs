@@ -1,1 +1,39 @@
-//! The microVM monitor.
+//! keiki's microVM monitor.
+//!
+//! An *owner* starts a [`Launcher`], which holds one parsed snapshot or boot configuration and forks
+//! a [`Monitor`] for each machine. To follow a clone from there to its first instruction, read
+//! `process/launcher.rs`, `process/monitor.rs`, `machine.rs` and `vcpu.rs`, in that order.
+//!
+//! Everything that comes from a guest is hostile, and the owner does not trust a monitor either.
+
+mod devices;
+mod error;
+mod fatal;
+mod host;
+mod machine;
+mod memory;
+mod process;
+mod seccomp;
+mod state;
+mod threads;
+mod vcpu;
+mod x86;
+
+pub use devices::virtio::fs::WORKSPACE_TAG;
+pub use machine::{BootConfig, MAX_VCPUS, Stop};
+pub use memory::{MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
+pub use process::client::{Launcher, Monitor, Source, SpawnOptions, Workspace};
+pub use process::launcher::main as launcher_main;
+pub use process::messages::{Failure, FailureKind, Prefetch};
+pub use state::STATE_VERSION;
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 64,
+        ..Default::default()
+    }
+}

@@ -1,1 +1,49 @@
-//! Templates and the sandboxes cloned from them.
+//! Templates, and the sandboxes that are cloned from them.
+//!
+//! A [`Template`] is a root image and how to start it. Booting it once and freezing it gives its warm
+//! [`Snapshot`], and each [`Sandbox`] is a private copy of that, in which [`Job`]s run.
+//!
+//! ```no_run
+//! use keiki_sandbox::{Build, Home, Job, Options, Template};
+//!
+//! # fn main() -> keiki_sandbox::Result<()> {
+//! let build = Build::unattended();
+//! let template = Template::open_or_build(&Home::from_env()?, "python", &build)?;
+//! let snapshot = template.warm(&template.machine(), &build)?;
+//! let mut sandbox = snapshot.spawn(&Options::default())?;
+//! let output = sandbox.run(&Job::code("6 * 7"))?;
+//! assert_eq!(output.value().as_deref(), Some("42"));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The machine needs a usable KVM and the `keiki-launcher` executable: see [`find_launcher`].
+
+#![forbid(unsafe_code)]
+
+mod boot;
+mod error;
+mod home;
+mod job;
+mod machine;
+mod output;
+mod sandbox;
+mod session;
+mod snapshot;
+mod template;
+mod text;
+mod warm;
+
+pub use error::{Error, Result};
+pub use home::{Home, find_launcher};
+pub use job::{Job, Program};
+pub use keiki_protocol::JobId;
+pub use keiki_toolchain::{Job as Build, Progress};
+pub use keiki_vmm::{MAX_VCPUS, Prefetch};
+pub use keiki_workspace::Mode as WorkspaceMode;
+pub use machine::Machine;
+pub use output::{Captured, CellResult, Event, Outcome, Output, Reason, Stream};
+pub use sandbox::{Options, Sandbox};
+pub use snapshot::Snapshot;
+pub use template::{Recipe, Template};
+pub use text::printable;

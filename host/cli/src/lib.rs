@@ -1,1 +1,0 @@
-//! Runs untrusted code in clones of a warm microVM.

@@ -1,0 +1,82 @@
+//! The `keiki` command.
+
+#![forbid(unsafe_code)]
+
+mod doctor;
+mod host;
+mod progress;
+mod run;
+mod signals;
+mod template;
+mod units;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use keiki_emulator::Choice;
+
+use crate::signals::Signals;
+
+/// The status of a failure of keiki's own, as opposed to its job's.
+const FAILURE: u8 = 125;
+
+/// Runs untrusted code in clones of a warm microVM.
+#[derive(Parser)]
+#[command(name = "keiki", version)]
+struct Cli {
+    /// Where guests run: auto, kvm or emulated
+    #[arg(
+        long,
+        global = true,
+        env = "KEIKI_HOST",
+        default_value_t,
+        display_order = 100
+    )]
+    host: Choice,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run code or a command in a new sandbox
+    Run(Box<run::Args>),
+    /// Build, list and remove templates
+    #[command(subcommand)]
+    Template(template::Command),
+    /// Say what this host has and lacks, and how to mend it
+    Doctor,
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { FAILURE } else { 0 });
+        }
+    };
+    let mut signals = match Signals::catch() {
+        Ok(signals) => signals,
+        Err(error) => return fail(&error.into()).into(),
+    };
+    let result = match cli.command {
+        Command::Run(args) => run::main(&args, cli.host, &mut signals),
+        Command::Template(command) => template::main(&command, cli.host, &signals),
+        Command::Doctor => doctor::main(cli.host),
+    };
+    // Whatever was interrupted has failed for that reason.
+    let status = result.unwrap_or_else(|error| signals.status().unwrap_or_else(|| fail(&error)));
+    status.into()
+}
+
+fn fail(error: &anyhow::Error) -> u8 {
+    notice(format_args!("{error:#}"));
+    FAILURE
+}
+
+/// Says something on standard error, which may be closed.
+fn notice(message: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("keiki: {message}\n").as_bytes());
+}

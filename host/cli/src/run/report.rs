@@ -1,0 +1,169 @@
+//! What `keiki run` prints: the job's own bytes as they come, or one JSON object at the end.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, Stream};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use serde_json::{Value, json};
+
+use crate::{FAILURE, notice};
+
+pub(super) struct Report {
+    json: bool,
+    pub(super) run_id: Option<String>,
+    pub(super) host: Option<&'static str>,
+    began: Instant,
+    loaded: Option<Instant>,
+    stdout: Captured,
+    stderr: Captured,
+    results: Captured,
+}
+
+impl Report {
+    pub(super) fn new(json: bool) -> Self {
+        Self {
+            json,
+            run_id: None,
+            host: None,
+            began: Instant::now(),
+            loaded: None,
+            stdout: Captured::default(),
+            stderr: Captured::default(),
+            results: Captured::default(),
+        }
+    }
+
+    /// Notes that the snapshot is ready to be cloned.
+    pub(super) fn loaded(&mut self) {
+        self.loaded = Some(Instant::now());
+    }
+
+    pub(super) fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        match (stream, self.json) {
+            (Stream::Stdout, false) => return write_all(io::stdout(), bytes),
+            (Stream::Stderr, false) => return write_all(io::stderr(), bytes),
+            (Stream::Stdout, true) => self.stdout.push(bytes),
+            (Stream::Stderr, true) => self.stderr.push(bytes),
+            (Stream::Results, _) => self.results.push(bytes),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn print(&self, outcome: &Outcome) -> Result<()> {
+        let results = self.results.cell_results();
+        let mut text = String::new();
+        if self.json {
+            let not_started = outcome.error.as_ref().map(|why| failure("StartError", why));
+            let raised = results
+                .iter()
+                .find(|it| matches!(it, CellResult::Error { .. }));
+            let error = not_started.or_else(|| raised.map(exception));
+            text = self.object(outcome.status, json!(outcome.reason), error);
+        } else {
+            text.extend(
+                results
+                    .iter()
+                    .filter_map(CellResult::text)
+                    .flat_map(|it| [it, "\n"]),
+            );
+            self.explain(outcome);
+        }
+        match write_all(io::stdout(), text.as_bytes()) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            written => written.context("cannot write the result"),
+        }
+    }
+
+    fn explain(&self, outcome: &Outcome) {
+        match (&outcome.error, outcome.reason) {
+            (Some(error), _) => notice(error),
+            (_, Reason::Timeout) => notice("the job ran out of time"),
+            (_, Reason::Oom) => notice("the job ran out of memory; --memory gives it more"),
+            _ => {}
+        }
+        if self.results.truncated {
+            let limit = Captured::MAX_BYTES >> 20;
+            notice(format_args!(
+                "the last value is over {limit} MiB and is not shown; print it"
+            ));
+        }
+    }
+
+    /// With `--json`, a failure of keiki's own is an object too.
+    pub(super) fn print_failure(&self, error: &anyhow::Error, signal_status: Option<u8>) {
+        if self.json {
+            let reason = match (signal_status, error.downcast_ref()) {
+                (Some(_), _) => json!(Reason::Signal),
+                (_, Some(Error::Crashed { .. } | Error::Monitor(_))) if self.run_id.is_some() => {
+                    json!("crashed")
+                }
+                _ => Value::Null,
+            };
+            let error = failure("KeikiError", &format!("{error:#}"));
+            let text = self.object(signal_status.unwrap_or(FAILURE), reason, Some(error));
+            let _ = write_all(io::stdout(), text.as_bytes());
+        }
+    }
+
+    fn object(&self, status: u8, reason: Value, error: Option<Value>) -> String {
+        let milliseconds = |time: std::time::Duration| time.as_micros() as f64 / 1000.0;
+        let exact = |it: &Captured| {
+            str::from_utf8(&it.bytes)
+                .is_err()
+                .then(|| BASE64_STANDARD.encode(&it.bytes))
+        };
+        let mut results = self.results.cell_results();
+        results.retain(|result| !matches!(result, CellResult::Error { .. }));
+        let object = json!({
+            "run_id": self.run_id,
+            "host": self.host,
+            "exit_code": status,
+            "reason": reason,
+            "stdout": self.stdout.text(),
+            "stdout_base64": exact(&self.stdout),
+            "stdout_truncated": self.stdout.truncated,
+            "stderr": self.stderr.text(),
+            "stderr_base64": exact(&self.stderr),
+            "stderr_truncated": self.stderr.truncated,
+            "results": results,
+            "results_truncated": self.results.truncated,
+            "timings": {
+                "load_ms": self.loaded.map(|loaded| milliseconds(loaded - self.began)),
+                "run_ms": self.loaded.map(|loaded| milliseconds(loaded.elapsed())),
+                "total_ms": milliseconds(self.began.elapsed()),
+            },
+            "error": error,
+        });
+        format!("{object}\n")
+    }
+}
+
+fn failure(name: &str, message: &str) -> Value {
+    json!({ "name": name, "value": message, "traceback": null })
+}
+
+fn exception(result: &CellResult) -> Value {
+    let mut error = json!(result);
+    error.as_object_mut().map(|fields| fields.remove("type"));
+    error
+}
+
+/// Writes without a buffer, and waits if another program has left the descriptor non-blocking.
+fn write_all(output: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match rustix::io::write(&output, bytes) {
+            Ok(written) => bytes = bytes.split_at(written).1,
+            Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&output, PollFlags::OUT)], None)),
+            Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}

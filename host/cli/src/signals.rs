@@ -1,0 +1,61 @@
+//! The signals that ask keiki to stop.
+//!
+//! The first cancels a build, or is passed on to the job. A second ends keiki at once, and with it
+//! its sandbox, which the launcher then cleans up after.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::{flag, low_level};
+
+pub(crate) struct Signals {
+    pub(crate) cancel: Arc<AtomicBool>,
+    number: Arc<AtomicUsize>,
+    /// Becomes readable when a signal arrives.
+    bell: UnixStream,
+    passed_on: bool,
+}
+
+impl Signals {
+    pub(crate) fn catch() -> io::Result<Self> {
+        let (cancel, number) = (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
+        let (bell, ringer) = UnixStream::pair()?;
+        for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+            flag::register_conditional_shutdown(signal, 128 + signal, cancel.clone())?;
+            flag::register_usize(signal, number.clone(), signal as usize)?;
+            flag::register(signal, cancel.clone())?;
+            low_level::pipe::register(signal, ringer.try_clone()?)?;
+        }
+        Ok(Self {
+            cancel,
+            number,
+            bell,
+            passed_on: false,
+        })
+    }
+
+    fn received(&self) -> Option<i32> {
+        Some(self.number.load(Ordering::SeqCst) as i32).filter(|number| *number != 0)
+    }
+
+    /// The status that a shell would show, if a signal has arrived.
+    pub(crate) fn status(&self) -> Option<u8> {
+        self.received().map(|number| 128 + number as u8)
+    }
+
+    /// What to watch until [`Self::take`] has returned the signal.
+    pub(crate) fn bell(&self) -> Option<BorrowedFd<'_>> {
+        (!self.passed_on).then(|| self.bell.as_fd())
+    }
+
+    /// The signal that has arrived, once.
+    pub(crate) fn take(&mut self) -> Option<i32> {
+        let signal = self.received().filter(|_| !self.passed_on)?;
+        self.passed_on = true;
+        Some(signal)
+    }
+}

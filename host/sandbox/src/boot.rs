@@ -1,0 +1,129 @@
+//! Booting a template from its kernel, which only its warm snapshot needs.
+
+use std::fs::File;
+use std::io::{self, Cursor};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cpio::NewcBuilder;
+use keiki_protocol::{Hello, PORT, Request, VERSION};
+use keiki_snapshot::PAGE_SIZE;
+use keiki_vmm::{BootConfig, Launcher, Monitor, Source, SpawnOptions, WORKSPACE_TAG};
+use keiki_workspace::Owner;
+
+use crate::session::{Answer, Session};
+use crate::snapshot::{Metadata, Origin};
+use crate::{Build, Error, Machine, Result, Sandbox, Template, find_launcher};
+
+const INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
+/// The account `user` of the stock images.
+const WORKSPACE_OWNER: Owner = Owner {
+    uid: 1000,
+    gid: 1000,
+};
+/// A panic or a reboot is a triple fault, which ends the monitor at once.
+const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t keiki.root=/dev/pmem0";
+/// Enough for a distribution's kernel on a slow emulator.
+const BOOT_TIME: Duration = Duration::from_secs(300);
+/// How soon the host knocks again when init is not listening yet.
+const RETRY_TIME: Duration = Duration::from_millis(2);
+/// How often a long wait looks for a request to cancel.
+pub(crate) const CANCEL_TIME: Duration = Duration::from_millis(100);
+
+const DIRECTORY: u32 = 0o040_755;
+const EXECUTABLE: u32 = 0o100_755;
+const CHARACTER_DEVICE: u32 = 0o020_600;
+
+/// Boots `template`, and returns when its init has answered.
+pub(crate) fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<Sandbox> {
+    machine.check()?;
+    let path = machine.kernel.clone().unwrap_or_else(|| template.kernel());
+    let kernel = match machine.kernel {
+        Some(_) => File::open(&path).map_err(Error::file("open the kernel", &path))?,
+        None => template.open_part(&path)?,
+    };
+    let config = BootConfig {
+        vcpus: machine.cpus,
+        memory_bytes: machine.memory_bytes as usize,
+        command_line: format!(
+            "{COMMAND_LINE} keiki.workspace={WORKSPACE_TAG} {}",
+            machine.kernel_args
+        ),
+        initramfs: initramfs().map_err(Error::system("pack the initramfs"))?,
+        workspace_owner: WORKSPACE_OWNER,
+    };
+    let (image, scratch) = (
+        template.open_part(&template.image())?,
+        template.home.scratch(),
+    );
+    let origin = Origin {
+        pages: config.memory_bytes / PAGE_SIZE,
+        launcher: Launcher::start(
+            &find_launcher()?,
+            &scratch,
+            &image,
+            Source::Boot(config, &kernel),
+        )?,
+        metadata: Metadata::new(template.manifest.root.clone()),
+        stored: None,
+    };
+    let mut monitor = origin.launcher.spawn(SpawnOptions {
+        console: machine.console.as_ref().map(|console| console.as_fd()),
+        ..SpawnOptions::default()
+    })?;
+    match greet(&mut monitor, build) {
+        Ok(session) => Sandbox::new(monitor, session, Arc::new(origin)),
+        Err(Error::Kernel { problem, .. }) => Err(Error::Kernel { path, problem }),
+        Err(Error::Crashed { what, console }) if console.is_empty() => Err(Error::Kernel {
+            path,
+            problem: format!(
+                "{what}, and printed nothing; is it an x86-64 Linux kernel with \
+                 CONFIG_SERIAL_8250_CONSOLE?"
+            ),
+        }),
+        Err(error) => Err(error),
+    }
+}
+
+fn greet(monitor: &mut Monitor, build: &Build<'_>) -> Result<Session> {
+    let deadline = Instant::now() + BOOT_TIME;
+    let mut knock = || -> Result<Session> {
+        let mut session = Session::new(monitor.connect(PORT, true)?);
+        session.tell(&Request::Hello(Hello { version: VERSION }));
+        Ok(session)
+    };
+    let mut session = knock()?;
+    while Instant::now() < deadline {
+        build.check()?;
+        if session
+            .exchange(Some(Instant::now() + CANCEL_TIME), &[])
+            .is_err()
+        {
+            std::thread::sleep(RETRY_TIME);
+            session = knock()?;
+        } else if session.answer == Some(Answer::Welcome) {
+            return Ok(session);
+        }
+    }
+    Err(Error::Crashed {
+        what: format!(
+            "the guest did not answer within {} s of booting",
+            BOOT_TIME.as_secs()
+        ),
+        console: monitor.console()?,
+    })
+}
+
+fn initramfs() -> io::Result<Vec<u8>> {
+    let console = NewcBuilder::new("dev/console").rdev_major(5).rdev_minor(1);
+    let entries = [
+        (NewcBuilder::new("dev").mode(DIRECTORY), &[][..]),
+        (console.mode(CHARACTER_DEVICE), &[]),
+        (NewcBuilder::new("init").mode(EXECUTABLE), INIT),
+    ];
+    let entries = entries
+        .into_iter()
+        .map(|(entry, bytes)| (entry, Cursor::new(bytes)));
+    cpio::write_cpio(entries, Vec::new())
+}

@@ -1,0 +1,137 @@
+//! What can keep a sandbox from being made or used.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use keiki_vmm::{Failure, FailureKind};
+
+use crate::text::{last_lines, printable};
+
+/// The result of a call to this library.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure of keiki's own. A job that fails is an [`Outcome`](crate::Outcome) instead.
+///
+/// Text that came from a guest has had its control characters escaped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument cannot be used, for the reason given.
+    #[error("{0}")]
+    Invalid(String),
+    /// No template has this name.
+    #[error("there is no template named {0:?}; `keiki template list` shows those that exist")]
+    UnknownTemplate(String),
+    /// A template's files are not as they were written.
+    #[error("the template {name:?} is damaged: {problem}; `keiki template build {name}` mends it")]
+    DamagedTemplate {
+        /// The template.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A warm snapshot could not be used. It is only a cache, so it has been removed.
+    #[error(
+        "the warm snapshot was unusable and has been removed, so the next run will make another"
+    )]
+    Discarded(#[source] Box<Error>),
+    /// A stored snapshot cannot be read or written.
+    #[error(transparent)]
+    Snapshot(#[from] keiki_snapshot::Error),
+    /// A snapshot is whole, and cannot be restored here.
+    #[error("{0}")]
+    Unrestorable(String),
+    /// A kernel is not one that a sandbox can boot.
+    #[error("cannot boot {path:?}: {problem}")]
+    Kernel {
+        /// The kernel's file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The guest has stopped, hangs, or does not follow the protocol. Its sandbox is gone.
+    #[error("{what}{}", last_lines("its console ended with", console))]
+    Crashed {
+        /// What happened.
+        what: String,
+        /// The last of the console's output, as the guest wrote it.
+        console: Vec<u8>,
+    },
+    /// The template's interpreter did not start.
+    #[error(
+        "the template's interpreter did not start: {what}{}",
+        last_lines("it said", output)
+    )]
+    Interpreter {
+        /// How it ended.
+        what: String,
+        /// Its standard error, as the guest wrote it.
+        output: Vec<u8>,
+    },
+    /// The launcher or a monitor has failed.
+    #[error("{0}")]
+    Monitor(String),
+    /// The guest kernel could not be built.
+    #[error(transparent)]
+    KernelBuild(#[from] keiki_kernel::Error),
+    /// A root image could not be built.
+    #[error(transparent)]
+    ImageBuild(#[from] keiki_rootfs::Error),
+    /// The build was cancelled.
+    #[error(transparent)]
+    Build(#[from] keiki_toolchain::Error),
+    /// The file system refused.
+    #[error("cannot {action} {path:?}")]
+    File {
+        /// A verb.
+        action: &'static str,
+        /// Its object.
+        path: PathBuf,
+        /// The system's reason.
+        source: io::Error,
+    },
+    /// Some other system call failed.
+    #[error("cannot {action}")]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The system's reason.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn file<E: Into<io::Error>>(
+        action: &'static str,
+        path: &Path,
+    ) -> impl FnOnce(E) -> Self {
+        move |source| Self::File {
+            action,
+            path: path.to_owned(),
+            source: source.into(),
+        }
+    }
+
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |source| Self::System {
+            action,
+            source: source.into(),
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let what = printable(failure.message.as_bytes());
+        match failure.kind {
+            FailureKind::Stopped { console } => Self::Crashed { what, console },
+            FailureKind::Snapshot => Self::Unrestorable(what),
+            // Whoever booted the kernel knows its path.
+            FailureKind::Kernel => Self::Kernel {
+                path: PathBuf::new(),
+                problem: what,
+            },
+            FailureKind::Other => Self::Monitor(what),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Where keiki keeps its state, and where its launcher is.
+
+use std::env;
+use std::path::{self, Path, PathBuf};
+
+use crate::{Error, Result};
+
+const LAUNCHER: &str = "keiki-launcher";
+
+/// The directory that holds all of keiki's state.
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+impl Home {
+    /// The state under `path`, which is created when it is first needed.
+    pub fn new(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Ok(Self(
+            path::absolute(path).map_err(Error::file("find", path))?,
+        ))
+    }
+
+    /// `$KEIKI_HOME`, or else `keiki` in the XDG data directory.
+    pub fn from_env() -> Result<Self> {
+        let data = variable("XDG_DATA_HOME").filter(|path| path.is_absolute());
+        let data = || data.or_else(|| Some(env::home_dir()?.join(".local/share")));
+        match variable("KEIKI_HOME").or_else(|| Some(data()?.join("keiki"))) {
+            Some(path) => Self::new(path),
+            None => Err(Error::Invalid(
+                "there is no home directory; set KEIKI_HOME to a directory for keiki's state"
+                    .into(),
+            )),
+        }
+    }
+
+    /// The directory itself.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Kernels and root images, each named by what it was built from.
+    pub fn cache(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
+    pub(crate) fn templates(&self) -> PathBuf {
+        self.0.join("templates")
+    }
+
+    pub(crate) fn warm_snapshots(&self, template: &str) -> PathBuf {
+        self.0.join("warm").join(template)
+    }
+
+    /// Holds the changes to copied workspaces, for as long as their sandboxes live.
+    pub fn scratch(&self) -> PathBuf {
+        // The emulated host's share has no locks, and cannot hold a deleted file open.
+        match keiki_emulator::is_inside() {
+            true => env::temp_dir().join("keiki-scratch"),
+            false => self.0.join("scratch"),
+        }
+    }
+}
+
+/// The `keiki-launcher` executable: `$KEIKI_LAUNCHER`, or else the one beside this program, in the
+/// directory above it (where Cargo's examples and tests find it), or on `PATH`.
+pub fn find_launcher() -> Result<PathBuf> {
+    if let Some(path) = variable("KEIKI_LAUNCHER") {
+        return Ok(path);
+    }
+    let program = env::current_exe().unwrap_or_default();
+    let nearby = program.ancestors().skip(1).take(2).map(Path::to_owned);
+    let search = env::var_os("PATH").unwrap_or_default();
+    let searched = env::split_paths(&search).filter(|directory| directory.is_absolute());
+    let mut candidates = nearby
+        .chain(searched)
+        .map(|directory| directory.join(LAUNCHER));
+    candidates.find(|path| path.is_file()).ok_or_else(|| {
+        Error::Invalid(format!(
+            "{LAUNCHER} is missing: install it beside {program:?}, or set KEIKI_LAUNCHER"
+        ))
+    })
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
+}

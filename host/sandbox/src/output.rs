@@ -1,0 +1,180 @@
+//! What comes back from a job.
+
+use std::collections::BTreeMap;
+
+use keiki_protocol::{Exit, Failure, JobId};
+use serde::{Deserialize, Serialize};
+
+use crate::printable;
+
+/// One of a job's outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stream {
+    /// Standard output.
+    Stdout,
+    /// Standard error.
+    Stderr,
+    /// A cell's [`CellResult`]s, as lines of JSON.
+    Results,
+}
+
+/// Something that has happened in a sandbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A job has written these bytes. A character may be split between two such events.
+    Output(JobId, Stream, Vec<u8>),
+    /// A job has room for more input.
+    InputRoom(JobId),
+    /// A job has ended, after all its output.
+    Finished(JobId, Outcome),
+}
+
+/// What ended a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Reason {
+    /// It finished, or could not start.
+    Exited,
+    /// A signal killed it.
+    Signal,
+    /// It ran out of time.
+    Timeout,
+    /// It ran out of memory.
+    Oom,
+}
+
+/// How a job ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What ended it.
+    pub reason: Reason,
+    /// As in a shell: its exit code, 128 plus a signal, 124 for a timeout, and 125 to 127 if it
+    /// could not start.
+    pub status: u8,
+    /// Why it could not start.
+    pub error: Option<String>,
+}
+
+impl From<Exit> for Outcome {
+    fn from(exit: Exit) -> Self {
+        Self {
+            reason: match exit.reason() {
+                keiki_protocol::Reason::Exited => Reason::Exited,
+                keiki_protocol::Reason::Signal => Reason::Signal,
+                keiki_protocol::Reason::Timeout => Reason::Timeout,
+                keiki_protocol::Reason::Oom => Reason::Oom,
+            },
+            status: exit.status(),
+            error: None,
+        }
+    }
+}
+
+impl From<Failure> for Outcome {
+    fn from(failure: Failure) -> Self {
+        Self {
+            reason: Reason::Exited,
+            status: failure.status(),
+            error: Some(printable(failure.message.as_bytes())),
+        }
+    }
+}
+
+/// A value or an exception from a cell.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum CellResult {
+    /// The value of its last expression.
+    Value {
+        /// Its representations, by media type.
+        data: BTreeMap<String, String>,
+    },
+    /// An exception that it did not catch.
+    Error {
+        /// The exception's class.
+        name: String,
+        /// Its message.
+        value: String,
+        /// The traceback, which has also gone to standard error.
+        traceback: String,
+    },
+}
+
+impl CellResult {
+    /// A value as plain text.
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Self::Value { data } => data.get("text/plain").map(String::as_str),
+            Self::Error { .. } => None,
+        }
+    }
+}
+
+/// The beginning of a stream.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Captured {
+    /// Up to [`Self::MAX_BYTES`] of it.
+    pub bytes: Vec<u8>,
+    /// Whether there was more.
+    pub truncated: bool,
+}
+
+impl Captured {
+    /// How much of a stream is kept. [`Sandbox::next_event`](crate::Sandbox::next_event) has no limit.
+    pub const MAX_BYTES: usize = 16 << 20;
+
+    /// Adds the stream's next bytes.
+    pub fn push(&mut self, bytes: &[u8]) {
+        let room = Self::MAX_BYTES.saturating_sub(self.bytes.len());
+        self.truncated |= bytes.len() > room;
+        self.bytes.extend(bytes.get(..room).unwrap_or(bytes));
+    }
+
+    /// The bytes as text, with U+FFFD for what is not UTF-8.
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.bytes).into_owned()
+    }
+
+    /// Reads a [`Stream::Results`]. Lines that are cut off, or of an unknown type, are passed over.
+    pub fn cell_results(&self) -> Vec<CellResult> {
+        let lines = self
+            .bytes
+            .split(|byte| *byte == b'\n')
+            .filter(|line| !line.is_empty());
+        lines
+            .filter_map(|line| serde_json::from_slice(line).ok())
+            .collect()
+    }
+}
+
+/// All that a job produced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub outcome: Outcome,
+    /// Its standard output.
+    pub stdout: Captured,
+    /// Its standard error.
+    pub stderr: Captured,
+    /// A cell's results: see [`Captured::cell_results`].
+    pub results: Captured,
+}
+
+impl Output {
+    /// The value of a cell's last expression, as plain text.
+    pub fn value(&self) -> Option<String> {
+        let results = self.results.cell_results();
+        results
+            .iter()
+            .rev()
+            .find_map(CellResult::text)
+            .map(str::to_owned)
+    }
+}

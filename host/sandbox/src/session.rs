@@ -1,0 +1,399 @@
+//! The host's side of the control connection: frames, credit and deadlines.
+//!
+//! Nothing that the guest says is believed. What it sends is bounded by the credit that it was
+//! given, and no wait for it is endless unless the caller has asked for one.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use keiki_protocol::{
+    Credit, Decoder, Event as Frame, Failure, JobId, MAX_DATA_BYTES, Request, WINDOW_BYTES,
+};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use crate::{Event, Outcome, Stream, printable};
+
+const WINDOW: usize = WINDOW_BYTES as usize;
+/// How long the host listens for a guest to report a timeout before it ends the machine itself.
+const GRACE: Duration = Duration::from_secs(5);
+/// The most events that wait for the caller. Credit bounds their bytes, but not their number.
+const MAX_QUEUED_EVENTS: usize = 1 << 20;
+
+/// Why a connection is of no more use.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Broken {
+    Closed,
+    /// The guest did what this says.
+    Protocol(String),
+}
+
+/// An answer that concerns no job.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Answer {
+    Welcome,
+    Frozen(Vec<u32>),
+}
+
+struct JobState {
+    is_cell: bool,
+    /// The caller has yet to take the event that says so.
+    has_ended: bool,
+    timeout: Option<Duration>,
+    /// When the guest should end the job. A cell has none until those before it have ended.
+    deadline: Option<Instant>,
+    /// What is left of [`GRACE`]. Only time spent listening counts, so that a slow caller does not
+    /// turn a job that finished in time into one that did not.
+    grace: Duration,
+    input_room: usize,
+    /// For each [`Stream`], the bytes received and those taken by the caller since the last credit.
+    flows: [(usize, usize); 3],
+}
+
+pub(crate) struct Session {
+    stream: UnixStream,
+    decoder: Decoder,
+    outbox: VecDeque<u8>,
+    jobs: BTreeMap<JobId, JobState>,
+    events: VecDeque<Event>,
+    pub(crate) answer: Option<Answer>,
+}
+
+impl Session {
+    pub(crate) fn new(stream: UnixStream) -> Self {
+        Self {
+            stream,
+            decoder: Decoder::new(),
+            outbox: VecDeque::new(),
+            jobs: BTreeMap::new(),
+            events: VecDeque::new(),
+            answer: None,
+        }
+    }
+
+    /// Adds a frame to those that the next [`flush`](Self::flush) sends in one write.
+    pub(crate) fn queue(&mut self, request: &Request<'_>) -> Result<(), keiki_protocol::Error> {
+        let mut frame = Vec::new();
+        request.encode(&mut frame)?;
+        self.outbox.extend(frame);
+        Ok(())
+    }
+
+    /// Queues a frame that is too small to be refused.
+    pub(crate) fn tell(&mut self, request: &Request<'_>) {
+        let _ = self.queue(request);
+    }
+
+    /// Sends what the socket takes. A closed one shows when it is read.
+    pub(crate) fn flush(&mut self) {
+        while let (front @ [_, ..], _) = self.outbox.as_slices() {
+            match send(
+                &self.stream,
+                front,
+                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+            ) {
+                Ok(sent) => drop(self.outbox.drain(..sent)),
+                Err(Errno::AGAIN) => return,
+                Err(_) => self.outbox.clear(),
+            }
+        }
+    }
+
+    /// Expects frames about the job `id`.
+    pub(crate) fn track(&mut self, id: JobId, is_cell: bool, timeout: Option<Duration>) {
+        let state = JobState {
+            is_cell,
+            has_ended: false,
+            timeout,
+            deadline: None,
+            grace: GRACE,
+            input_room: WINDOW,
+            flows: Default::default(),
+        };
+        self.jobs.insert(id, state);
+        self.start_clocks();
+    }
+
+    pub(crate) fn is_tracking(&self, id: JobId) -> bool {
+        self.jobs.contains_key(&id)
+    }
+
+    fn start_clocks(&mut self) {
+        let mut interpreter_is_free = true;
+        for job in self.jobs.values_mut().filter(|job| !job.has_ended) {
+            if (!job.is_cell || std::mem::take(&mut interpreter_is_free)) && job.deadline.is_none()
+            {
+                job.deadline = job.timeout.and_then(|t| Instant::now().checked_add(t));
+            }
+        }
+    }
+
+    /// Gives every job back the time for which the machine stood still.
+    pub(crate) fn extend_deadlines(&mut self, by: Duration) {
+        for job in self.jobs.values_mut() {
+            job.deadline = job.deadline.and_then(|deadline| deadline.checked_add(by));
+        }
+    }
+
+    /// A job whose timeout the guest has failed to enforce.
+    pub(crate) fn overdue(&self) -> Option<JobId> {
+        let is_overdue = |job: &JobState| !job.has_ended && job.grace.is_zero();
+        self.jobs
+            .iter()
+            .find(|(_, job)| is_overdue(job))
+            .map(|(id, _)| *id)
+    }
+
+    pub(crate) fn input_room(&self, id: JobId) -> usize {
+        let room = self.jobs.get(&id).map_or(0, |job| job.input_room);
+        room.min(WINDOW.saturating_sub(self.outbox.len()))
+    }
+
+    /// Queues as much of `bytes` as the job has room for.
+    pub(crate) fn write_input(&mut self, id: JobId, bytes: &[u8]) -> usize {
+        let (bytes, _) = bytes.split_at(bytes.len().min(self.input_room(id)));
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.input_room -= bytes.len();
+        }
+        for chunk in bytes.chunks(MAX_DATA_BYTES) {
+            self.tell(&Request::Stdin(id, chunk));
+        }
+        bytes.len()
+    }
+
+    /// The oldest event that has arrived, for the job `only` or for any.
+    pub(crate) fn take_event(&mut self, only: Option<JobId>) -> Option<Event> {
+        let job_of = |event: &Event| match event {
+            Event::Output(id, ..) | Event::InputRoom(id) | Event::Finished(id, _) => *id,
+        };
+        let place =
+            (self.events.iter()).position(|event| only.is_none_or(|id| id == job_of(event)))?;
+        let event = self.events.remove(place)?;
+        match &event {
+            Event::Output(id, stream, bytes) => self.consumed(*id, *stream, bytes.len()),
+            Event::Finished(id, _) => drop(self.jobs.remove(id)),
+            Event::InputRoom(_) => {}
+        }
+        Some(event)
+    }
+
+    fn consumed(&mut self, id: JobId, stream: Stream, len: usize) {
+        let flow = self
+            .jobs
+            .get_mut(&id)
+            .and_then(|job| job.flows.get_mut(stream as usize));
+        let Some((received, taken)) = flow else {
+            return;
+        };
+        *taken += len;
+        if *taken >= WINDOW / 4 {
+            let bytes = std::mem::take(taken);
+            *received -= bytes;
+            let stream = match stream {
+                Stream::Stdout => keiki_protocol::Stream::Stdout,
+                Stream::Stderr => keiki_protocol::Stream::Stderr,
+                Stream::Results => keiki_protocol::Stream::Results,
+            };
+            self.tell(&Request::Credit(id, Credit::new(stream, bytes as u32)));
+            self.flush();
+        }
+    }
+
+    /// Waits for the guest once, until `limit` or a job's deadline, and takes in what it has sent.
+    /// Returns whether one of the caller's `others` has become readable.
+    pub(crate) fn exchange(
+        &mut self,
+        limit: Option<Instant>,
+        others: &[BorrowedFd<'_>],
+    ) -> Result<bool, Broken> {
+        self.flush();
+        let began = Instant::now();
+        let running = self.jobs.values().filter(|job| !job.has_ended);
+        let last_moments =
+            running.filter_map(|job| job.deadline?.max(began).checked_add(job.grace));
+        let wait = last_moments
+            .chain(limit)
+            .min()
+            .map(|end| end.saturating_duration_since(began));
+
+        let mut interest = PollFlags::IN;
+        interest.set(PollFlags::OUT, !self.outbox.is_empty());
+        let mut watched = vec![PollFd::from_borrowed_fd(self.stream.as_fd(), interest)];
+        watched.extend(
+            others
+                .iter()
+                .map(|fd| PollFd::from_borrowed_fd(*fd, PollFlags::IN)),
+        );
+        // After a signal, the caller looks at its flags and comes back.
+        let _ = poll(
+            &mut watched,
+            wait.and_then(|wait| wait.try_into().ok()).as_ref(),
+        );
+        let mut ready = watched.iter().map(|fd| !fd.revents().is_empty());
+        let (heard, woken) = (ready.next() == Some(true), ready.any(|ready| ready));
+
+        let received = if heard { self.receive() } else { Ok(()) };
+        for job in self.jobs.values_mut() {
+            if let Some(deadline) = job.deadline {
+                job.grace = job.grace.saturating_sub(deadline.max(began).elapsed());
+            }
+        }
+        received.map(|()| woken)
+    }
+
+    fn receive(&mut self) -> Result<(), Broken> {
+        let mut decoder = std::mem::take(&mut self.decoder);
+        match decoder.fill(|space| Ok(recv(&self.stream, space, RecvFlags::DONTWAIT)?.0)) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Ok(0) | Err(_) => return Err(Broken::Closed),
+            Ok(_) => {}
+        }
+        let malformed = |error| Broken::Protocol(format!("sent a bad frame: {error}"));
+        while let Some(frame) = decoder.next_event().map_err(malformed)? {
+            self.take_frame(frame)?;
+        }
+        self.decoder = decoder;
+        Ok(())
+    }
+
+    fn take_frame(&mut self, frame: Frame<'_>) -> Result<(), Broken> {
+        if self.events.len() > MAX_QUEUED_EVENTS {
+            return Err(Broken::Protocol("sent too many frames".into()));
+        }
+        match frame {
+            Frame::Welcome(_) => self.answer = Some(Answer::Welcome),
+            Frame::Frozen(frozen) => self.answer = Some(Answer::Frozen(frozen.jobs)),
+            Frame::Stdout(id, bytes) => self.take_output(id, Stream::Stdout, bytes)?,
+            Frame::Stderr(id, bytes) => self.take_output(id, Stream::Stderr, bytes)?,
+            Frame::Results(id, bytes) => self.take_output(id, Stream::Results, bytes)?,
+            Frame::Credit(id, credit) => {
+                let job = self.running(id)?;
+                job.input_room = WINDOW.min(job.input_room + credit.bytes as usize);
+                if !self.events.contains(&Event::InputRoom(id)) {
+                    self.events.push_back(Event::InputRoom(id));
+                }
+            }
+            Frame::Exit(id, exit) => self.finish(id, exit.into())?,
+            Frame::Failed(id, failure) => self.finish(id, failure.into())?,
+            Frame::Refused(id, refusal) if id != JobId::NONE => {
+                let failure = Failure {
+                    message: refusal.message,
+                    ..Failure::default()
+                };
+                self.finish(id, failure.into())?;
+            }
+            Frame::Refused(_, refusal) => {
+                let why = printable(refusal.message.as_bytes());
+                return Err(Broken::Protocol(format!("refused a request: {why}")));
+            }
+            Frame::Pong | Frame::Unknown(..) => {}
+        }
+        Ok(())
+    }
+
+    fn running(&mut self, id: JobId) -> Result<&mut JobState, Broken> {
+        let job = self.jobs.get_mut(&id).filter(|job| !job.has_ended);
+        job.ok_or_else(|| Broken::Protocol(format!("spoke of job {id}, which is not running")))
+    }
+
+    fn take_output(&mut self, id: JobId, stream: Stream, bytes: &[u8]) -> Result<(), Broken> {
+        match self.running(id)?.flows.get_mut(stream as usize) {
+            Some((received, _)) if *received + bytes.len() <= WINDOW => *received += bytes.len(),
+            _ => {
+                return Err(Broken::Protocol(
+                    "sent more output than it had credit for".into(),
+                ));
+            }
+        }
+        match self.events.back_mut() {
+            Some(Event::Output(job, kind, earlier)) if (*job, *kind) == (id, stream) => {
+                earlier.extend(bytes)
+            }
+            _ => self
+                .events
+                .push_back(Event::Output(id, stream, bytes.to_vec())),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(&mut self, id: JobId, outcome: Outcome) -> Result<(), Broken> {
+        self.running(id)?.has_ended = true;
+        self.events.push_back(Event::Finished(id, outcome));
+        self.start_clocks();
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use keiki_protocol::Exit;
+
+    use super::*;
+
+    const JOB: JobId = JobId(1);
+
+    /// A session with one job, whose guest sends `frames` and hangs up.
+    fn hear(frames: &[Frame<'_>]) -> (Session, Broken) {
+        let (near, mut far) = UnixStream::pair().unwrap();
+        let mut bytes = Vec::new();
+        frames
+            .iter()
+            .for_each(|frame| frame.encode(&mut bytes).unwrap());
+        std::thread::spawn(move || far.write_all(&bytes));
+        let mut session = Session::new(near);
+        session.track(JOB, false, None);
+        loop {
+            if let Err(broken) = session.exchange(None, &[]) {
+                return (session, broken);
+            }
+        }
+    }
+
+    #[test]
+    fn output_beyond_the_window_ends_the_connection() {
+        let frames = vec![Frame::Stdout(JOB, &[0; MAX_DATA_BYTES]); WINDOW / MAX_DATA_BYTES + 1];
+        let (_, broken) = hear(&frames);
+        assert_eq!(
+            broken,
+            Broken::Protocol("sent more output than it had credit for".into())
+        );
+    }
+
+    #[test]
+    fn nothing_is_taken_for_a_job_after_its_end() {
+        let (mut session, broken) = hear(&[
+            Frame::Exit(JOB, Exit::default()),
+            Frame::Stdout(JOB, b"late"),
+        ]);
+        assert!(matches!(broken, Broken::Protocol(what) if what.contains("not running")));
+        assert!(matches!(
+            session.take_event(None),
+            Some(Event::Finished(JOB, _))
+        ));
+        assert_eq!(session.take_event(None), None);
+    }
+
+    #[test]
+    fn a_guest_cannot_grant_more_than_a_window() {
+        let lavish = Frame::Credit(JOB, Credit::new(keiki_protocol::Stream::Stdin, u32::MAX));
+        let (mut session, _) = hear(&[lavish.clone(), lavish]);
+        assert_eq!(session.write_input(JOB, &vec![0; 3 * WINDOW]), WINDOW);
+        assert_eq!(session.input_room(JOB), 0);
+    }
+
+    #[test]
+    fn a_queued_cells_clock_starts_with_its_turn() {
+        let mut session = Session::new(UnixStream::pair().unwrap().0);
+        session.track(JOB, true, None);
+        session.track(JobId(2), true, Some(Duration::from_secs(1)));
+        assert_eq!(session.jobs[&JobId(2)].deadline, None);
+        session.finish(JOB, Exit::default().into()).unwrap();
+        assert!(session.jobs[&JobId(2)].deadline.is_some());
+    }
+}

@@ -1,0 +1,136 @@
+//! A snapshot that is loaded and ready to be cloned.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+
+use keiki_vmm::{Launcher, Source, SpawnOptions, Workspace};
+use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::session::Session;
+use crate::template::Root;
+use crate::{Error, Home, Options, Result, Sandbox, WorkspaceMode, find_launcher};
+
+const METADATA_VERSION: u32 = 1;
+
+/// What the host needs to resume a saved machine: a snapshot's `metadata` file, as JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Metadata {
+    pub(crate) version: u32,
+    pub(crate) root: Root,
+    /// Whether none of a user's code has run in it.
+    pub(crate) pristine: bool,
+    /// The highest job id that has been used.
+    pub(crate) last_job: u32,
+    /// The jobs that had not ended.
+    pub(crate) jobs: Vec<u32>,
+}
+
+impl Metadata {
+    pub(crate) fn new(root: Root) -> Self {
+        Self {
+            version: METADATA_VERSION,
+            root,
+            pristine: true,
+            last_job: 0,
+            jobs: Vec::new(),
+        }
+    }
+
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).map_err(Error::system("encode a snapshot's metadata"))
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        match serde_json::from_slice::<Self>(bytes) {
+            Ok(metadata) if metadata.version == METADATA_VERSION => Ok(metadata),
+            _ => Err(Error::Unrestorable(
+                "the snapshot's metadata is not in a form that this keiki reads; upgrade keiki"
+                    .into(),
+            )),
+        }
+    }
+}
+
+/// What sandboxes come from, which lives as long as any of them.
+pub(crate) struct Origin {
+    pub(crate) launcher: Launcher,
+    pub(crate) metadata: Metadata,
+    /// The size of RAM.
+    pub(crate) pages: usize,
+    /// `None` if its machines boot.
+    pub(crate) stored: Option<keiki_snapshot::Snapshot>,
+}
+
+/// A saved machine, held ready by a launcher process. Copies of this handle share the launcher.
+#[derive(Clone)]
+pub struct Snapshot(Arc<Origin>);
+
+impl Snapshot {
+    /// Loads the snapshot that [`Sandbox::save`] wrote to `directory`. Its root image is in `home`.
+    pub fn open(home: &Home, directory: &Path) -> Result<Self> {
+        let stored = keiki_snapshot::Snapshot::open(directory)?;
+        let metadata = Metadata::decode(stored.metadata())?;
+        let path = home.path().join(&metadata.root.image);
+        let image =
+            File::open(&path).map_err(Error::file("open the snapshot's root image", &path))?;
+        let source = Source::Snapshot(&stored);
+        Ok(Self(Arc::new(Origin {
+            launcher: Launcher::start(&find_launcher()?, &home.scratch(), &image, source)?,
+            metadata,
+            pages: stored.memory_map().pages,
+            stored: Some(stored),
+        })))
+    }
+
+    /// Where it is stored.
+    pub fn directory(&self) -> &Path {
+        self.0
+            .stored
+            .as_ref()
+            .map_or(Path::new(""), |stored| stored.directory())
+    }
+
+    /// Makes a sandbox. This returns while its machine is still being built, so a failure of that
+    /// is reported by its first job.
+    pub fn spawn(&self, options: &Options) -> Result<Sandbox> {
+        let directory = options.open_workspace()?;
+        let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
+        let monitor = self.0.launcher.spawn(SpawnOptions {
+            kept_connection: Some(far.as_fd()),
+            console: options.console.as_ref().map(|console| console.as_fd()),
+            workspace: Some(Workspace {
+                mode: options.workspace_mode,
+                directory: directory.as_ref().map(OwnedFd::as_fd),
+            }),
+            prefetch: options.prefetch,
+        })?;
+        Sandbox::new(monitor, Session::new(near), self.0.clone())
+    }
+}
+
+impl Options {
+    /// Says whether a sandbox could have this workspace.
+    pub fn check(&self) -> Result<()> {
+        self.open_workspace().map(drop)
+    }
+
+    fn open_workspace(&self) -> Result<Option<OwnedFd>> {
+        let Some(path) = &self.workspace else {
+            return match self.workspace_mode {
+                WorkspaceMode::Copy => Ok(None),
+                mode => Err(Error::Invalid(format!(
+                    "the mode {mode} needs a workspace directory"
+                ))),
+            };
+        };
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let directory = rustix::fs::open(path, flags, Mode::empty());
+        directory
+            .map(Some)
+            .map_err(Error::file("open the workspace", path))
+    }
+}

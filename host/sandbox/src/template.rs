@@ -1,0 +1,275 @@
+//! Templates: a root image and how to start it, stored as `templates/NAME.json`.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Build, Error, Home, Machine, Result};
+
+const FORMAT_VERSION: u32 = 1;
+const MAX_NAME_BYTES: usize = 64;
+const DEFAULT_MEMORY_BYTES: u64 = 1 << 30;
+
+/// What a template is made from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Recipe {
+    /// The stock template whose root image it uses.
+    pub base: String,
+    /// Python modules to import before the freeze, in place of the base's own.
+    pub preload: Option<Vec<String>>,
+    /// The number of vCPUs that its sandboxes get by default.
+    pub cpus: u8,
+    /// The RAM that they get by default.
+    pub memory_bytes: u64,
+}
+
+impl Recipe {
+    /// The stock template `base` as it comes.
+    pub fn stock(base: &str) -> Self {
+        Self {
+            base: base.into(),
+            preload: None,
+            cpus: 1,
+            memory_bytes: DEFAULT_MEMORY_BYTES,
+        }
+    }
+}
+
+/// A root image, and how programs run in it. A snapshot carries this too.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Root {
+    /// Relative to the home, so that the home can be moved.
+    pub(crate) image: PathBuf,
+    pub(crate) sha256: String,
+    /// `NAME=VALUE` entries.
+    pub(crate) env: Vec<String>,
+    pub(crate) user: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    version: u32,
+    pub(crate) root: Root,
+    /// Relative to the home.
+    pub(crate) kernel: PathBuf,
+    pub(crate) preload: Vec<String>,
+    cpus: u8,
+    memory_bytes: u64,
+}
+
+/// A built template.
+#[derive(Clone, Debug)]
+pub struct Template {
+    pub(crate) home: Home,
+    name: String,
+    pub(crate) manifest: Manifest,
+}
+
+impl Template {
+    /// The names of the templates that keiki can build from nothing.
+    pub const STOCK: &[&str] = keiki_rootfs::STOCK;
+
+    /// Opens the template `name`.
+    pub fn open(home: &Home, name: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+
+        let path = manifest_path(home, name)?;
+        let text = fs::read(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::UnknownTemplate(name.into()),
+            _ => Error::file("read", &path)(error),
+        })?;
+        let damaged = |error| Error::DamagedTemplate {
+            name: name.into(),
+            problem: format!("{path:?} is not a manifest ({error})"),
+        };
+        let Versioned { version } = serde_json::from_slice(&text).map_err(damaged)?;
+        if version > FORMAT_VERSION {
+            return Err(Error::Invalid(format!(
+                "the template {name:?} has format version {version}, and this keiki reads up to \
+                 {FORMAT_VERSION}; upgrade keiki"
+            )));
+        }
+        Ok(Self {
+            home: home.clone(),
+            name: name.into(),
+            manifest: serde_json::from_slice(&text).map_err(damaged)?,
+        })
+    }
+
+    /// Opens the template `name`, first building it if it is a stock one that is not there yet.
+    pub fn open_or_build(home: &Home, name: &str, build: &Build<'_>) -> Result<Self> {
+        match Self::open(home, name) {
+            Err(Error::UnknownTemplate(_)) if Self::STOCK.contains(&name) => {
+                let template = Self::build(home, name, &Recipe::stock(name), build)?;
+                template.store().map(|()| template)
+            }
+            opened => opened,
+        }
+    }
+
+    /// Builds the kernel and the root image, unless they are cached. This needs no KVM.
+    ///
+    /// The template can be [warmed](Self::warm) to see that it works before it is
+    /// [stored](Self::store).
+    pub fn build(home: &Home, name: &str, recipe: &Recipe, build: &Build<'_>) -> Result<Self> {
+        manifest_path(home, name)?;
+        machine(recipe.cpus, recipe.memory_bytes).check()?;
+        // The image comes first, since it is the quicker to fail.
+        let image = keiki_rootfs::build_stock(&recipe.base, &home.cache(), build)?;
+        let kernel = keiki_kernel::build(&home.cache(), build)?;
+        let relative = |path: &Path| path.strip_prefix(home.path()).unwrap_or(path).to_owned();
+        let manifest = Manifest {
+            version: FORMAT_VERSION,
+            root: Root {
+                image: relative(&image.path),
+                sha256: image.sha256,
+                env: image
+                    .env
+                    .iter()
+                    .map(|(name, value)| format!("{name}={value}"))
+                    .collect(),
+                user: image.user,
+            },
+            kernel: relative(&kernel.vmlinux),
+            preload: recipe.preload.clone().unwrap_or(image.preload),
+            cpus: recipe.cpus,
+            memory_bytes: recipe.memory_bytes,
+        };
+        Ok(Self {
+            home: home.clone(),
+            name: name.into(),
+            manifest,
+        })
+    }
+
+    /// Makes this the template that its name stands for.
+    pub fn store(&self) -> Result<()> {
+        let path = manifest_path(&self.home, &self.name)?;
+        store(&self.manifest, &self.home.templates(), &path).map_err(Error::file("write", &path))
+    }
+
+    /// The names of the stored templates, in order.
+    pub fn list(home: &Home) -> Result<Vec<String>> {
+        let directory = home.templates();
+        let entries = match fs::read_dir(&directory) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(Error::file("list", &directory))?,
+        };
+        let name = |entry: fs::DirEntry| {
+            Some(
+                entry
+                    .file_name()
+                    .to_str()?
+                    .strip_suffix(".json")?
+                    .to_owned(),
+            )
+        };
+        let mut names: Vec<_> = entries.flatten().filter_map(name).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// Removes the template `name`, its warm snapshots, and its root image if no other template
+    /// uses that. Sandboxes that are running go on.
+    pub fn remove(home: &Home, name: &str) -> Result<()> {
+        let path = manifest_path(home, name)?;
+        let image = Self::open(home, name).map(|template| template.image());
+        fs::remove_file(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::UnknownTemplate(name.into()),
+            _ => Error::file("remove", &path)(error),
+        })?;
+        remove_tree(&home.warm_snapshots(name))?;
+        let Ok(image) = image else { return Ok(()) };
+        // A template that cannot be read may be using it.
+        let is_elsewhere =
+            |other: &String| Self::open(home, other).is_ok_and(|t| t.image() != image);
+        match image.parent() {
+            Some(entry)
+                if entry.parent() == Some(&home.cache())
+                    && Self::list(home)?.iter().all(is_elsewhere) =>
+            {
+                remove_tree(entry)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The template's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The root image's file.
+    pub fn image(&self) -> PathBuf {
+        self.home.path().join(&self.manifest.root.image)
+    }
+
+    /// keiki's own kernel, which the template boots unless a [`Machine`] names another.
+    pub fn kernel(&self) -> PathBuf {
+        self.home.path().join(&self.manifest.kernel)
+    }
+
+    /// The modules that its warm interpreter has imported.
+    pub fn preload(&self) -> &[String] {
+        &self.manifest.preload
+    }
+
+    /// The machine that its sandboxes get by default.
+    pub fn machine(&self) -> Machine {
+        machine(self.manifest.cpus, self.manifest.memory_bytes)
+    }
+
+    /// Opens one of the template's own files.
+    pub(crate) fn open_part(&self, path: &Path) -> Result<File> {
+        File::open(path).map_err(|error| Error::DamagedTemplate {
+            name: self.name.clone(),
+            problem: format!("cannot open {path:?} ({error})"),
+        })
+    }
+}
+
+fn machine(cpus: u8, memory_bytes: u64) -> Machine {
+    Machine {
+        cpus,
+        memory_bytes,
+        kernel: None,
+        kernel_args: String::new(),
+        console: None,
+    }
+}
+
+fn manifest_path(home: &Home, name: &str) -> Result<PathBuf> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+    if !starts_well || !name.chars().all(allowed) || name.len() > MAX_NAME_BYTES {
+        return Err(Error::Invalid(format!(
+            "{name:?} cannot name a template: use up to {MAX_NAME_BYTES} letters, digits, dots, \
+             dashes and underscores, starting with a letter or a digit"
+        )));
+    }
+    Ok(home.templates().join(format!("{name}.json")))
+}
+
+fn store(manifest: &Manifest, directory: &Path, path: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(directory)?;
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    file.write_all(&serde_json::to_vec_pretty(manifest)?)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(directory)?.sync_all()
+}
+
+pub(crate) fn remove_tree(path: &Path) -> Result<()> {
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(Error::file("remove", path)(error))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,200 @@
+//! A template's warm snapshot: a cache of the booted machine with its interpreter loaded.
+
+use std::arch::x86_64::__cpuid;
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use keiki_protocol::{Request, StartInterpreter};
+use keiki_snapshot::{Draft, WorkingSet};
+
+use crate::boot::{CANCEL_TIME, boot};
+use crate::snapshot::Metadata;
+use crate::template::remove_tree;
+use crate::{
+    Build, Captured, Error, Event, Job, Machine, Options, Prefetch, Result, Sandbox, Snapshot,
+    Template,
+};
+
+/// How long the interpreter may take to import its modules.
+const WARM_TIME: Duration = Duration::from_secs(900);
+/// What a recorded clone runs. It stands for any cell, so that no job is favoured.
+const REHEARSAL: &str = "len(str(sum([1, 2.5]) * 2))";
+const RECORDINGS: usize = 3;
+/// A half-made snapshot this old was left by a process that was killed.
+const ABANDONED_AFTER: Duration = WARM_TIME.saturating_mul(4);
+
+impl Template {
+    /// Loads the warm snapshot for `machine`, first making it if there is none for this host.
+    pub fn warm(&self, machine: &Machine, build: &Build<'_>) -> Result<Snapshot> {
+        let store = self.home.warm_snapshots(self.name());
+        let path = store.join(self.key(machine)?);
+        match Snapshot::open(&self.home, &path) {
+            Err(Error::Snapshot(keiki_snapshot::Error::NotFound(_))) => {}
+            Err(Error::Unrestorable(_)) => remove_tree(&path)?,
+            Err(error @ Error::Snapshot(keiki_snapshot::Error::Damaged { .. })) => {
+                remove_tree(&path)?;
+                return Err(Error::Discarded(Box::new(error)));
+            }
+            Err(Error::File { path, .. }) if path == self.image() => drop(self.open_part(&path)?),
+            opened => return opened,
+        }
+
+        let _lock = lock(&store, build)?;
+        if !path.exists() {
+            sweep(&store);
+            let staging = tempfile::tempdir_in(&store).map_err(Error::file("write in", &store))?;
+            let unrecorded = staging.path().join("snapshot");
+            self.freeze(machine, &unrecorded, build)?;
+            build.step("recording the working set");
+            let working_set = record(&Snapshot::open(&self.home, &unrecorded)?, build)?;
+            self.publish(&unrecorded, &path, &working_set)?;
+        }
+        Snapshot::open(&self.home, &path)
+    }
+
+    /// Names all that a warm snapshot depends on.
+    fn key(&self, machine: &Machine) -> Result<String> {
+        let kernel = match &machine.kernel {
+            None => format!("{:?}", self.manifest.kernel),
+            Some(path) => {
+                let file = fs::metadata(path).map_err(Error::file("open the kernel", path))?;
+                let path = path.canonicalize().unwrap_or_default();
+                format!(
+                    "{path:?} {} {}.{}",
+                    file.size(),
+                    file.mtime(),
+                    file.mtime_nsec()
+                )
+            }
+        };
+        let inputs = format!(
+            "{:?} {:?} {kernel} {} {} {:?} {:x} {} {} {}",
+            self.manifest.root,
+            self.manifest.preload,
+            machine.cpus,
+            machine.memory_bytes,
+            machine.kernel_args,
+            __cpuid(1).eax,
+            keiki_snapshot::FORMAT_VERSION,
+            keiki_vmm::STATE_VERSION,
+            env!("GUEST_INIT_SHA256"),
+        );
+        Ok(keiki_toolchain::fingerprint([inputs.as_str()]))
+    }
+
+    fn freeze(&self, machine: &Machine, path: &Path, build: &Build<'_>) -> Result<()> {
+        build.step("booting the template");
+        let mut sandbox = boot(self, machine, build)?;
+        build.step("warming the interpreter");
+        let root = &self.manifest.root;
+        let start = StartInterpreter {
+            argv: vec![b"python3".to_vec()],
+            env: root
+                .env
+                .iter()
+                .map(|entry| entry.clone().into_bytes())
+                .collect(),
+            user: root.user.clone(),
+            preload: self.manifest.preload.clone(),
+            ..StartInterpreter::default()
+        };
+        let id = sandbox.next_id();
+        sandbox.submit(
+            id,
+            &Request::StartInterpreter(id, start),
+            true,
+            Some(WARM_TIME),
+        )?;
+        await_success(&mut sandbox, build)?;
+        // The first command fills caches that every later one uses.
+        sandbox.run(&Job::command(["true"]))?;
+        build.step("saving the warm snapshot");
+        sandbox.save(path)
+    }
+
+    fn publish(&self, unrecorded: &Path, path: &Path, working_set: &WorkingSet) -> Result<()> {
+        let source = keiki_snapshot::Snapshot::open(unrecorded)?;
+        let metadata = Metadata::new(self.manifest.root.clone()).encode()?;
+        let published = Draft::new(path, source.memory_map().pages).and_then(|mut draft| {
+            draft.inherit(&source)?;
+            draft.commit(source.state(), &metadata, working_set)
+        });
+        match published {
+            // Emulated hosts do not see each other's locks, so another may have been quicker.
+            Err(keiki_snapshot::Error::Exists(_)) => Ok(()),
+            published => Ok(published?),
+        }
+    }
+}
+
+/// Waits for the sandbox's only job.
+fn await_success(sandbox: &mut Sandbox, build: &Build<'_>) -> Result<()> {
+    let mut said = Captured::default();
+    loop {
+        build.check()?;
+        match sandbox.next_event(Some(Instant::now() + CANCEL_TIME), &[])? {
+            Some(Event::Output(_, _, bytes)) => said.push(&bytes),
+            Some(Event::Finished(_, outcome)) if outcome.status == 0 => return Ok(()),
+            Some(Event::Finished(_, outcome)) => {
+                let ending = format!(
+                    "it ended with status {} ({:?})",
+                    outcome.status, outcome.reason
+                );
+                return Err(Error::Interpreter {
+                    what: outcome.error.unwrap_or(ending),
+                    output: said.bytes,
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+fn record(snapshot: &Snapshot, build: &Build<'_>) -> Result<WorkingSet> {
+    let options = Options {
+        prefetch: Prefetch::Record,
+        ..Options::default()
+    };
+    let once = || {
+        let mut sandbox = snapshot.spawn(&options)?;
+        sandbox.start(&Job {
+            timeout: Some(WARM_TIME),
+            ..Job::code(REHEARSAL)
+        })?;
+        await_success(&mut sandbox, build)?;
+        Ok::<_, Error>(sandbox.monitor.working_set()?)
+    };
+    // The first run also brings the pages into the host's cache.
+    once()?;
+    (1..RECORDINGS).try_fold(once()?, |set, _| Ok(set.shared_with(&once()?)))
+}
+
+/// Keeps other processes from warming the same template at the same time.
+fn lock(store: &Path, build: &Build<'_>) -> Result<File> {
+    fs::create_dir_all(store).map_err(Error::file("create", store))?;
+    let directory = File::open(store).map_err(Error::file("open", store))?;
+    while let Err(TryLockError::WouldBlock) = directory.try_lock() {
+        build.step("waiting for another process to warm the template");
+        build.check()?;
+        std::thread::sleep(CANCEL_TIME);
+    }
+    Ok(directory)
+}
+
+fn sweep(store: &Path) {
+    let is_abandoned = |entry: &fs::DirEntry| {
+        let age = entry.metadata().and_then(|metadata| metadata.modified());
+        entry.file_name().as_encoded_bytes().starts_with(b".")
+            && age.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
+    };
+    let entries = fs::read_dir(store).into_iter().flatten().flatten();
+    let abandoned: Vec<PathBuf> = entries
+        .filter(is_abandoned)
+        .map(|entry| entry.path())
+        .collect();
+    for path in abandoned {
+        let _ = remove_tree(&path);
+    }
+}

@@ -1,0 +1,115 @@
+//! One direction of a descriptor chain, seen as a single run of bytes.
+//!
+//! Data moves between these buffers and host descriptors by vectored system calls, with no copy in
+//! between. The guest can change its memory at any moment, so no Rust reference ever points there.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use vm_memory::VolatileSlice;
+
+use super::Violation;
+
+/// Linux's `IOV_MAX`, and no fewer than any of our queues has descriptors.
+pub(super) const MAX_SEGMENTS: usize = 1024;
+const SOCKET_FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+
+#[derive(Default)]
+pub(crate) struct Buffers {
+    segments: Vec<VolatileSlice<'static>>,
+    len: usize,
+}
+
+impl Buffers {
+    pub(super) fn push(&mut self, segment: VolatileSlice<'static>) -> Result<(), Violation> {
+        if self.segments.len() == MAX_SEGMENTS {
+            return Err(Violation::Chain);
+        }
+        self.len += segment.len();
+        self.segments.push(segment);
+        Ok(())
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The pieces of guest memory that hold `bytes`, as far as there are any.
+    fn pieces(&self, bytes: Range<usize>) -> impl Iterator<Item = VolatileSlice<'static>> {
+        let mut position = 0;
+        self.segments.iter().filter_map(move |segment| {
+            let start = bytes.start.saturating_sub(position);
+            let end = bytes.end.saturating_sub(position).min(segment.len());
+            position += segment.len();
+            (start < end).then(|| segment.subslice(start, end - start).ok())?
+        })
+    }
+
+    fn within(&self, position: usize, len: usize) -> Result<Range<usize>, Violation> {
+        let end = position.checked_add(len).filter(|end| *end <= self.len);
+        Ok(position..end.ok_or(Violation::ShortBuffer)?)
+    }
+
+    pub(super) fn read_at(&self, position: usize, bytes: &mut [u8]) -> Result<(), Violation> {
+        let mut done = 0;
+        for piece in self.pieces(self.within(position, bytes.len())?) {
+            done += piece.copy_to(bytes.get_mut(done..).unwrap_or_default());
+        }
+        Ok(())
+    }
+
+    pub(super) fn write_at(&self, position: usize, bytes: &[u8]) -> Result<(), Violation> {
+        let mut done = 0;
+        for piece in self.pieces(self.within(position, bytes.len())?) {
+            piece.copy_from(bytes.get(done..).unwrap_or_default());
+            done += piece.len();
+        }
+        Ok(())
+    }
+
+    /// Makes one system call that moves up to `bytes` of these buffers, and returns its count.
+    #[expect(unsafe_code, reason = "hands guest memory to the kernel")]
+    pub(super) fn transfer(
+        &self,
+        bytes: Range<usize>,
+        other: BorrowedFd<'_>,
+        how: Transfer,
+    ) -> io::Result<usize> {
+        let mut vectors: Vec<_> = (self.pieces(bytes))
+            .map(|piece| libc::iovec {
+                iov_base: piece.ptr_guard_mut().as_ptr().cast(),
+                iov_len: piece.len(),
+            })
+            .collect();
+        let (fd, list, count) = (other.as_raw_fd(), vectors.as_mut_ptr(), vectors.len());
+        // SAFETY: a `msghdr` of zeros names no address and no control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (list, count);
+        loop {
+            // SAFETY: every vector lies in guest RAM, which stays mapped and writable for the life
+            // of the process and is only ever accessed as volatile memory.
+            let moved = unsafe {
+                match how {
+                    Transfer::FromFile(at) => libc::preadv(fd, list, count as i32, at as i64),
+                    Transfer::ToFile(at) => libc::pwritev(fd, list, count as i32, at as i64),
+                    Transfer::FromSocket => libc::recvmsg(fd, &mut message, SOCKET_FLAGS),
+                    Transfer::ToSocket => libc::sendmsg(fd, &message, SOCKET_FLAGS),
+                }
+            };
+            match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+/// A direction, with the offset for a file. Sockets never block.
+#[derive(Clone, Copy)]
+pub(super) enum Transfer {
+    FromFile(u64),
+    ToFile(u64),
+    FromSocket,
+    ToSocket,
+}

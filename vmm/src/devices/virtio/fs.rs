@@ -1,0 +1,123 @@
+//! virtio-fs (virtio 1.2, section 5.11): carries FUSE requests to the workspace's server.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use keiki_workspace::{Reply, Request, Server, State};
+use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
+
+use super::buffers::{Buffers, Transfer};
+use super::{Device, Queue, Violation};
+use crate::error::{Context, Error, Result};
+
+/// The name by which a guest mounts the workspace.
+pub const WORKSPACE_TAG: &str = "workspace";
+const TAG_BYTES: usize = 36;
+const REQUEST_QUEUES: u32 = 1;
+
+pub(crate) struct Fs {
+    pub(crate) server: Server,
+}
+
+impl Fs {
+    pub(crate) fn new(server: Server) -> Self {
+        Self { server }
+    }
+}
+
+impl Device for Fs {
+    const NAME: &'static str = "virtio-fs";
+    const ID: u32 = VIRTIO_ID_FS;
+    /// The queue for FORGET, then one for requests with room for several of a mebibyte.
+    const QUEUE_SIZES: &'static [u16] = &[256, 1024];
+    const STATE_VERSION: u16 = 1;
+
+    type State = State;
+
+    fn config(&self) -> Vec<u8> {
+        let mut config = WORKSPACE_TAG.as_bytes().to_vec();
+        config.resize(TAG_BYTES, 0);
+        config.extend(REQUEST_QUEUES.to_le_bytes());
+        config
+    }
+
+    fn process(&mut self, queues: &mut [Queue]) -> std::result::Result<(), Violation> {
+        for queue in queues {
+            while let Some(mut chain) = queue.pop()? {
+                let mut request = Cursor {
+                    buffers: &chain.readable,
+                    position: 0,
+                };
+                let written = self.server.handle(&mut request, &mut chain.writable);
+                queue.complete(chain, written)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The next FUSE_INIT starts a new session.
+    fn reset(&mut self) {}
+
+    fn save(&self) -> Result<State> {
+        self.server.save().context("save the workspace")
+    }
+
+    fn restore(&mut self, state: State) -> Result<()> {
+        self.server = Server::restore(state).map_err(|e| Error::InvalidState(e.to_string()))?;
+        Ok(())
+    }
+}
+
+struct Cursor<'a> {
+    buffers: &'a Buffers,
+    position: usize,
+}
+
+impl io::Read for Cursor<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let len = bytes.len().min(self.remaining());
+        let (bytes, _) = bytes.split_at_mut(len);
+        (self.buffers.read_at(self.position, bytes)).map_err(io::Error::other)?;
+        self.position += len;
+        Ok(len)
+    }
+}
+
+impl Request for Cursor<'_> {
+    fn remaining(&self) -> usize {
+        self.buffers.len() - self.position
+    }
+
+    fn write_to_file(
+        &mut self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<usize> {
+        let bytes = self.position..self.position.saturating_add(len);
+        let written = (self.buffers).transfer(bytes, file, Transfer::ToFile(offset))?;
+        self.position += written;
+        Ok(written)
+    }
+}
+
+impl Reply for Buffers {
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    fn write_at(&mut self, position: usize, bytes: &[u8]) -> io::Result<()> {
+        Buffers::write_at(self, position, bytes).map_err(io::Error::other)
+    }
+
+    fn read_from_file(
+        &mut self,
+        position: usize,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<usize> {
+        let bytes = position..position.saturating_add(len);
+        self.transfer(bytes, file, Transfer::FromFile(offset))
+    }
+}

@@ -1,0 +1,56 @@
+//! What this host's KVM can do, asked once by the launcher on behalf of all its monitors.
+
+use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_xsave};
+use kvm_ioctls::{Cap, Kvm};
+
+use crate::error::{Context, Error, Result};
+use crate::x86::{cpuid, msr};
+
+/// All of these are in Linux 5.10.
+const REQUIRED: [Cap; 12] = [
+    Cap::AdjustClock,
+    Cap::Debugregs,
+    Cap::GetTscKhz,
+    Cap::ImmediateExit,
+    Cap::Ioeventfd,
+    Cap::Irqchip,
+    Cap::MpState,
+    Cap::ReadonlyMem,
+    Cap::TscDeadlineTimer,
+    Cap::VcpuEvents,
+    Cap::Xcrs,
+    Cap::Xsave,
+];
+
+pub(crate) struct Host {
+    /// The CPU that guests get, before each vCPU's place in it is filled in.
+    pub(crate) cpu_model: Vec<kvm_cpuid_entry2>,
+    pub(crate) saved_msrs: Vec<u32>,
+    /// How far the XSAVE area reaches past 4 KiB; `None` before Linux 5.17, where it cannot.
+    pub(crate) xsave_extra_words: Option<usize>,
+    pub(crate) scales_tsc: bool,
+    /// Whether KVM_PRE_FAULT_MEMORY exists, as it does from Linux 6.11 with nested paging.
+    pub(crate) pre_faults: bool,
+}
+
+impl Host {
+    pub(crate) fn probe(kvm: &Kvm) -> Result<Self> {
+        if let Some(missing) = REQUIRED.iter().find(|cap| !kvm.check_extension(**cap)) {
+            return Err(Error::Config(format!(
+                "this host's KVM lacks the capability {missing:?}; keiki needs Linux 5.10 or later"
+            )));
+        }
+        let supported = (kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES))
+            .context("ask KVM for its CPU features")?;
+        let listed = kvm.get_msr_index_list().context("ask KVM for its MSRs")?;
+        let xsave_bytes = usize::try_from(kvm.check_extension_int(Cap::Xsave2)).unwrap_or(0);
+        Ok(Self {
+            cpu_model: cpuid::model(supported.as_slice()),
+            saved_msrs: msr::to_save(listed.as_slice()),
+            xsave_extra_words: (xsave_bytes.checked_sub(size_of::<kvm_xsave>()))
+                .map(|bytes| bytes.div_ceil(size_of::<u32>())),
+            scales_tsc: kvm.check_extension(Cap::TscControl),
+            pre_faults: kvm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0,
+        })
+    }
+}

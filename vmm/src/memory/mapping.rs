@@ -1,0 +1,134 @@
+//! A range of the monitor's address space that a guest can reach.
+//!
+//! A process serves one machine and then exits, so a mapping is never unmapped. That is what lets
+//! KVM and vm-memory keep pointers into it.
+
+#![expect(unsafe_code, reason = "this is where guest memory is mapped")]
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::ptr;
+
+use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
+use kvm_ioctls::VmFd;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
+
+use crate::x86::layout::RamRegion;
+
+/// KVM can use a huge page only where the host's address is aligned as the guest's is.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Advice that changes how pages are mapped, and never what they hold.
+#[derive(Clone, Copy)]
+pub(super) enum Hint {
+    SmallPages,
+    PopulateRead,
+    PopulateWrite,
+}
+
+pub(super) struct Mapping {
+    address: usize,
+    len: usize,
+    protection: ProtFlags,
+}
+
+impl Mapping {
+    pub(super) fn zeroed(len: usize) -> io::Result<Self> {
+        Self::reserve(len, READ_WRITE)
+    }
+
+    pub(super) fn read_only(file: &File, len: usize) -> io::Result<Self> {
+        let mut mapping = Self::reserve(len, ProtFlags::READ)?;
+        mapping.overlay(file, 0..len)?;
+        Ok(mapping)
+    }
+
+    fn reserve(len: usize, protection: ProtFlags) -> io::Result<Self> {
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE_BYTES, protection, PRIVATE)
+        }?;
+        Ok(Self {
+            address: start.expose_provenance().next_multiple_of(HUGE_PAGE_BYTES),
+            len,
+            protection,
+        })
+    }
+
+    pub(super) fn address(&self) -> usize {
+        self.address
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    fn pointer(&self, bytes: &Range<usize>) -> io::Result<*mut c_void> {
+        if bytes.start > bytes.end || bytes.end > self.len {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        Ok(ptr::with_exposed_provenance_mut(self.address + bytes.start))
+    }
+
+    /// Replaces `bytes` with a private mapping of the same bytes of `file`.
+    pub(super) fn overlay(&mut self, file: &File, bytes: Range<usize>) -> io::Result<()> {
+        let (start, offset) = (self.pointer(&bytes)?, bytes.start as u64);
+        let flags = PRIVATE | MapFlags::FIXED;
+        // SAFETY: the range lies inside this mapping, of which no slice is borrowed.
+        unsafe { mm::mmap(start, bytes.len(), self.protection, flags, file, offset) }?;
+        Ok(())
+    }
+
+    pub(super) fn advise(&self, bytes: Range<usize>, hint: Hint) -> io::Result<()> {
+        let advice = match hint {
+            Hint::SmallPages => Advice::LinuxNoHugepage,
+            Hint::PopulateRead => Advice::LinuxPopulateRead,
+            Hint::PopulateWrite => Advice::LinuxPopulateWrite,
+        };
+        // SAFETY: the range lies inside this mapping, and no hint changes its contents.
+        Ok(unsafe { mm::madvise(self.pointer(&bytes)?, bytes.len(), advice) }?)
+    }
+
+    /// Part of a writable mapping, for vm-memory.
+    pub(super) fn guest_region(&self, region: &RamRegion) -> io::Result<GuestRegionMmap> {
+        let start = self.pointer(&region.bytes)?.cast();
+        let (protection, flags) = (self.protection.bits() as i32, PRIVATE.bits() as i32);
+        // SAFETY: the range lies inside this mapping, which is never unmapped.
+        let raw = unsafe { MmapRegion::build_raw(start, region.bytes.len(), protection, flags) };
+        GuestRegionMmap::new(raw.map_err(io::Error::other)?, region.start)
+            .ok_or_else(|| io::ErrorKind::InvalidInput.into())
+    }
+
+    /// Shows `bytes` to the guest at `start`.
+    pub(super) fn install(
+        &self,
+        vm: &VmFd,
+        slot: u32,
+        start: GuestAddress,
+        bytes: Range<usize>,
+    ) -> io::Result<()> {
+        let writable = self.protection.contains(ProtFlags::WRITE);
+        let region = kvm_userspace_memory_region {
+            slot,
+            flags: if writable { 0 } else { KVM_MEM_READONLY },
+            guest_phys_addr: start.0,
+            memory_size: bytes.len() as u64,
+            userspace_addr: self.pointer(&bytes)?.addr() as u64,
+        };
+        // SAFETY: the range lies inside this mapping, which is never unmapped.
+        Ok(unsafe { vm.set_user_memory_region(region) }?)
+    }
+
+    /// # Safety
+    ///
+    /// Nothing may write to the mapping while the slice lives.
+    pub(super) unsafe fn as_slice(&self) -> &[u8] {
+        // SAFETY: the whole mapping is readable, and the caller rules out writes.
+        unsafe { std::slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.len) }
+    }
+}

@@ -1,0 +1,109 @@
+//! Recording a clone's working set, and mapping it ahead of the next clone.
+//!
+//! A clone's time is nearly all page faults, each an exit from the guest. Mapping the same pages in
+//! bulk takes none. Every step here is an optimisation that an older kernel may refuse.
+
+#![expect(unsafe_code, reason = "ioctls that no dependency wraps")]
+
+use std::os::fd::OwnedFd;
+
+use keiki_snapshot::{WorkingSet, byte_range};
+use kvm_bindings::{KVMIO, kvm_pre_fault_memory};
+use kvm_ioctls::VcpuFd;
+use rustix::mm::{UserfaultfdFlags, userfaultfd};
+use vmm_sys_util::ioctl::ioctl_with_mut_ref;
+
+use super::Memory;
+use super::mapping::{Hint, Mapping};
+use crate::x86::layout;
+
+const UFFD_API: u64 = 0xaa;
+const UFFD_USER_MODE_ONLY: u32 = 1;
+const UFFD_FEATURE_WP_ASYNC: u64 = 1 << 15;
+const UFFDIO_REGISTER_MODE_WP: u64 = 1 << 1;
+
+mod ioctl {
+    use vmm_sys_util::ioctl_iowr_nr;
+
+    use super::{KVMIO, kvm_pre_fault_memory};
+
+    ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
+    ioctl_iowr_nr!(UFFDIO_API, 0xaa, 0x3f, [u64; 3]);
+    ioctl_iowr_nr!(UFFDIO_REGISTER, 0xaa, 0x00, [u64; 4]);
+}
+
+/// While this lives, the page map shows only the pages that the guest has touched.
+///
+/// The kernel usually maps a faulting page's neighbours too, but not in a range that is registered
+/// with a userfaultfd. No page is ever protected, so no fault is ever sent to it.
+pub(crate) struct Recording(Option<OwnedFd>);
+
+impl Recording {
+    /// Whether reads are recorded as exactly as writes. That takes Linux 6.7.
+    pub(super) fn is_exact(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
+impl Memory {
+    pub(crate) fn record(&self) -> Recording {
+        let mappings = [&self.ram, &self.image];
+        for mapping in mappings {
+            let _ = mapping.advise(0..mapping.len(), Hint::SmallPages);
+        }
+        Recording(stop_fault_around(mappings))
+    }
+
+    /// Maps the working set into this process.
+    pub(crate) fn populate(&self, set: &WorkingSet) {
+        let parts = [
+            (&self.ram, &set.written, Hint::PopulateWrite),
+            (&self.ram, &set.read, Hint::PopulateRead),
+            (&self.image, &set.image, Hint::PopulateRead),
+        ];
+        for (mapping, pages, hint) in parts {
+            for run in pages.runs() {
+                if mapping.advise(byte_range(run), hint).is_err() {
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Maps the working set into the guest.
+    pub(crate) fn pre_fault(&self, set: &WorkingSet, vcpu: &VcpuFd) {
+        let touched = set.written.union(&set.read);
+        let ram = (touched.runs().iter())
+            .flat_map(|run| layout::ram_regions(byte_range(run)))
+            .map(|region| (region.start.0, region.bytes.len()));
+        let image = (set.image.runs().iter().map(byte_range))
+            .map(|bytes| (self.image_start().0 + bytes.start as u64, bytes.len()));
+        for (gpa, bytes) in ram.chain(image) {
+            let mut range = kvm_pre_fault_memory {
+                gpa,
+                size: bytes as u64,
+                ..kvm_pre_fault_memory::default()
+            };
+            // SAFETY: the argument has the type that the request names, and outlives the call.
+            if unsafe { ioctl_with_mut_ref(vcpu, ioctl::KVM_PRE_FAULT_MEMORY(), &mut range) } < 0 {
+                return;
+            }
+        }
+    }
+}
+
+fn stop_fault_around(mappings: [&Mapping; 2]) -> Option<OwnedFd> {
+    let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
+    // SAFETY: the descriptor is never used to change memory.
+    let uffd = unsafe { userfaultfd(flags) }.ok()?;
+    let mut api = [UFFD_API, UFFD_FEATURE_WP_ASYNC, 0];
+    // SAFETY: the argument is laid out as `struct uffdio_api`.
+    let mut ok = unsafe { ioctl_with_mut_ref(&uffd, ioctl::UFFDIO_API(), &mut api) } == 0;
+    for mapping in mappings {
+        let (start, len) = (mapping.address() as u64, mapping.len() as u64);
+        let mut register = [start, len, UFFDIO_REGISTER_MODE_WP, 0];
+        // SAFETY: the argument is laid out as `struct uffdio_register`.
+        ok &= unsafe { ioctl_with_mut_ref(&uffd, ioctl::UFFDIO_REGISTER(), &mut register) } == 0;
+    }
+    ok.then_some(uffd)
+}

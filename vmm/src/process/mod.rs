@@ -1,0 +1,14 @@
+//! The processes that run machines, and the owner's handles to them.
+//!
+//! ```text
+//! owner ── launcher    one thread, one parsed snapshot; forks monitors and cleans up after them
+//!   └───────└ monitor  one machine; exits when the owner's socket closes
+//! ```
+
+mod channel;
+pub(crate) mod client;
+pub(crate) mod launcher;
+pub(crate) mod messages;
+mod monitor;
+mod scratch;
+mod sys;

@@ -1,0 +1,222 @@
+//! A monitor: builds one machine, starts it, and serves its owner and its vsock until either ends.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use keiki_snapshot::WorkingSet;
+use keiki_workspace::Binding;
+use kvm_ioctls::Kvm;
+
+use super::channel::{Channel, Rights};
+use super::messages::{Prefetch, Reply, Request};
+use crate::BootConfig;
+use crate::devices::Backends;
+use crate::devices::virtio::Device;
+use crate::devices::virtio::mmio::{Mmio, Transport};
+use crate::error::{Context, Error, Result};
+use crate::fatal;
+use crate::host::Host;
+use crate::machine::{Built, Machine, Running};
+use crate::memory::{Memory, Recording};
+use crate::seccomp::Filters;
+use crate::state::{MachineState, Shape};
+
+/// The descriptors that the main thread waits on.
+const MAX_EVENTS: usize = 8;
+
+/// What the launcher has prepared for all its monitors.
+pub(super) struct Plan {
+    pub(super) kvm: Kvm,
+    pub(super) host: &'static Host,
+    pub(super) filters: &'static Filters,
+    pub(super) memory: &'static Memory,
+    pub(super) working_set: &'static WorkingSet,
+    pub(super) start: Start,
+}
+
+pub(super) enum Start {
+    Boot(BootConfig, File),
+    Restore(Box<MachineState>),
+}
+
+/// What is one monitor's own.
+pub(super) struct Assignment {
+    pub(super) owner: Channel,
+    pub(super) backends: Backends,
+    pub(super) workspace: Option<Binding>,
+    pub(super) prefetch: Prefetch,
+}
+
+pub(super) fn run(plan: Plan, assignment: Assignment) -> ! {
+    let owner: &'static Channel = Box::leak(Box::new(assignment.owner));
+    fatal::report_to(|message| owner.send_short(&Reply::Died(message)));
+    let (filters, prefetch) = (plan.filters, assignment.prefetch);
+    let recording = (prefetch == Prefetch::Record).then(|| plan.memory.record());
+    let Err(error) = build(plan, assignment.backends, assignment.workspace, prefetch)
+        .and_then(|built| serve(built, filters, owner, recording));
+    last_word(owner, &Reply::Failed(error.into()))
+}
+
+fn build(
+    plan: Plan,
+    backends: Backends,
+    workspace: Option<Binding>,
+    prefetch: Prefetch,
+) -> Result<Built> {
+    let create = |shape| Built::new(&plan.kvm, plan.host, plan.memory, shape, backends);
+    let built = match plan.start {
+        Start::Boot(config, kernel) => {
+            let built = create(Shape {
+                vcpus: config.vcpus,
+                cpu_model: plan.host.cpu_model.clone(),
+                workspace_owner: config.workspace_owner,
+            })?;
+            built.boot(&config, &kernel)?;
+            built
+        }
+        Start::Restore(state) => {
+            let state = Box::leak(state);
+            let built = create(state.shape.clone())?;
+            built.restore(state)?;
+            built
+        }
+    };
+    if prefetch == Prefetch::On {
+        built.prefetch(plan.working_set);
+    }
+    if let Some(binding) = workspace {
+        let fs = &built.machine.devices.fs;
+        fs.with(|fs| fs.server.bind(binding))
+            .context("attach the workspace")?;
+    }
+    Ok(built)
+}
+
+fn serve(
+    built: Built,
+    filters: &'static Filters,
+    owner: &'static Channel,
+    recording: Option<Recording>,
+) -> Result<std::convert::Infallible> {
+    let machine = built.machine;
+    let mut events: EventManager<Box<dyn MutEventSubscriber>> =
+        EventManager::new_with_capacity(MAX_EVENTS).context("create the event loop")?;
+    let sockets = (machine.devices.vsock).with(|vsock| vsock.events().as_raw_fd());
+    events.add_subscriber(Box::new(Served {
+        machine,
+        device: &machine.devices.vsock,
+        host_side: Some(sockets),
+    }));
+    events.add_subscriber(Box::new(Served {
+        machine,
+        device: &machine.devices.root,
+        host_side: None,
+    }));
+    events.add_subscriber(Box::new(Control {
+        owner,
+        running: built.start(filters)?,
+        recording,
+    }));
+    loop {
+        events.run().context("wait for events")?;
+    }
+}
+
+fn last_word(owner: &Channel, reply: &Reply) -> ! {
+    let _ = owner.send(reply, &[]);
+    fatal::exit_now(0)
+}
+
+fn watch(ops: &mut EventOps<'_>, fd: RawFd, interest: EventSet) {
+    if let Err(error) = ops.add(Events::new_raw(fd, interest)) {
+        fatal::exit(format_args!(
+            "the monitor cannot watch a descriptor: {error}"
+        ));
+    }
+}
+
+/// A device that the main thread serves.
+struct Served<D: 'static> {
+    machine: &'static Machine,
+    device: &'static Mmio<D>,
+    host_side: Option<RawFd>,
+}
+
+impl<D: Device> MutEventSubscriber for Served<D> {
+    fn init(&mut self, ops: &mut EventOps<'_>) {
+        // With edges, a doorbell need not be read.
+        for fd in self
+            .host_side
+            .into_iter()
+            .chain([self.device.doorbell().as_raw_fd()])
+        {
+            watch(ops, fd, EventSet::IN | EventSet::EDGE_TRIGGERED);
+        }
+    }
+
+    fn process(&mut self, _: Events, _: &mut EventOps<'_>) {
+        if let Err(failure) = self.device.process() {
+            self.machine.stop(failure.into());
+        }
+    }
+}
+
+/// Answers the owner, and tells it when the machine stops.
+struct Control {
+    owner: &'static Channel,
+    running: Running,
+    recording: Option<Recording>,
+}
+
+impl MutEventSubscriber for Control {
+    fn init(&mut self, ops: &mut EventOps<'_>) {
+        watch(ops, self.owner.as_fd().as_raw_fd(), EventSet::IN);
+        watch(ops, self.running.machine.stopped.as_raw_fd(), EventSet::IN);
+    }
+
+    fn process(&mut self, _: Events, _: &mut EventOps<'_>) {
+        let machine = self.running.machine;
+        if let Some(why) = machine.stop_reason().cloned() {
+            let console = machine.devices.serial.tail();
+            last_word(self.owner, &Reply::Stopped { why, console });
+        }
+        let Ok((request, rights)) = self.owner.receive() else {
+            fatal::exit_now(0)
+        };
+        let reply = (self.answer(request, rights)).unwrap_or_else(|e| Reply::Refused(e.into()));
+        let _ = self.owner.send(&reply, &[]);
+    }
+}
+
+impl Control {
+    fn answer(&mut self, request: Request, mut rights: Rights) -> Result<Reply> {
+        let Machine {
+            devices, memory, ..
+        } = self.running.machine;
+        let mut file = || rights.take::<File>().context("receive a descriptor");
+        Ok(match request {
+            Request::Connect { port, keep } => {
+                let socket = file()?.into();
+                (devices
+                    .vsock
+                    .with(|vsock| vsock.connect(port, socket, keep)))
+                .context("connect to the guest")?;
+                devices.vsock.ring();
+                Reply::Done
+            }
+            Request::Changes => Reply::Changes(devices.fs.with(|fs| fs.server.changes())),
+            Request::Console => Reply::Console(devices.serial.tail()),
+            Request::Save { whole } => {
+                let (layer, pagemap) = (file()?, file()?);
+                let (state, layer) = self.running.pause().save(&layer, &pagemap, whole)?;
+                Reply::Saved { state, layer }
+            }
+            Request::WorkingSet => {
+                let recording = (self.recording.as_ref())
+                    .ok_or_else(|| Error::Config("this monitor is not recording".into()))?;
+                Reply::WorkingSet(memory.working_set(recording, &file()?)?)
+            }
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! The launcher's calls into libc.
+
+#![expect(unsafe_code, reason = "process-wide settings and fork")]
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use rustix::process::Pid;
+
+fn checked<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+    match result < T::default() {
+        true => Err(io::Error::last_os_error()),
+        false => Ok(result),
+    }
+}
+
+/// Closes every descriptor but the standard three, and takes over standard input.
+///
+/// # Safety
+///
+/// Nothing in the process may be using a descriptor.
+pub(super) unsafe fn take_standard_input() -> OwnedFd {
+    // SAFETY: by the caller's promise, no descriptor has another owner.
+    unsafe {
+        libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
+        OwnedFd::from_raw_fd(libc::STDIN_FILENO)
+    }
+}
+
+/// Keeps glibc from making an arena for each thread, which costs page tables and, to count the
+/// CPUs or read the overcommit policy, opens files.
+pub(super) fn use_one_arena() {
+    // SAFETY: the call takes only integers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
+/// Undoes whatever signal mask was inherited, and returns a signalfd for children's exits.
+pub(super) fn watch_children() -> io::Result<OwnedFd> {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set before the other calls read it, and the
+    // descriptor is new.
+    unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), libc::SIGCHLD);
+        libc::sigprocmask(libc::SIG_SETMASK, set.as_ptr(), std::ptr::null_mut());
+        let fd = checked(libc::signalfd(-1, set.as_ptr(), libc::SFD_CLOEXEC))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Returns the child's id in the parent, and `None` in the child.
+///
+/// # Safety
+///
+/// The process must have one thread.
+pub(super) unsafe fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with one thread, no lock is held and the child may do all that the parent could.
+    Ok(Pid::from_raw(checked(unsafe { libc::fork() })?))
+}

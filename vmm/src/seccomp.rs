@@ -1,0 +1,254 @@
+//! The system calls that each kind of thread may make once the machine is built.
+//!
+//! None can open a socket, start a process or a thread, map executable memory or change a signal's
+//! handler. Only the workspace's thread can open a file.
+
+use std::collections::BTreeMap;
+use std::ffi::c_long;
+
+use kvm_bindings::*;
+use libc::*;
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule, TargetArch,
+};
+use vmm_sys_util::ioctl::{_IOC_NONE, _IOC_READ, _IOC_WRITE, ioctl_expr};
+
+use self::Allow::{Any, Clear, OneOf};
+use crate::error::{Context, Result};
+use crate::fatal;
+use crate::vcpu::KICK_SIGNAL;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role {
+    /// Serves the owner, vsock and the root device, and saves the machine.
+    Main,
+    Vcpu,
+    /// Serves the workspace.
+    Fs,
+}
+
+/// A system call, and what is asked of one of its arguments, counted from 0.
+#[derive(Clone, Copy)]
+enum Allow {
+    Any(c_long),
+    OneOf(c_long, u8, &'static [u64]),
+    Clear(c_long, u8, c_int),
+}
+
+const fn kvm<T>(direction: u32, number: u32) -> u64 {
+    ioctl_expr(direction, KVMIO, number, size_of::<T>() as u32)
+}
+
+const KVM_RUN: u64 = kvm::<()>(_IOC_NONE, 0x80);
+const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(_IOC_WRITE, 0x61);
+
+/// Raising an interrupt, and reading the machine's state. Nothing that changes it.
+const MAIN_IOCTLS: &[u64] = &[
+    KVM_IRQ_LINE,
+    kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62), // KVM_GET_IRQCHIP
+    kvm::<kvm_clock_data>(_IOC_READ, 0x7c),           // KVM_GET_CLOCK
+    kvm::<kvm_regs>(_IOC_READ, 0x81),                 // KVM_GET_REGS
+    kvm::<kvm_sregs>(_IOC_READ, 0x83),                // KVM_GET_SREGS
+    kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88),    // KVM_GET_MSRS
+    kvm::<kvm_lapic_state>(_IOC_READ, 0x8e),          // KVM_GET_LAPIC
+    kvm::<kvm_mp_state>(_IOC_READ, 0x98),             // KVM_GET_MP_STATE
+    kvm::<kvm_vcpu_events>(_IOC_READ, 0x9f),          // KVM_GET_VCPU_EVENTS
+    kvm::<kvm_debugregs>(_IOC_READ, 0xa1),            // KVM_GET_DEBUGREGS
+    kvm::<()>(_IOC_NONE, 0xa3),                       // KVM_GET_TSC_KHZ
+    kvm::<kvm_xsave>(_IOC_READ, 0xa4),                // KVM_GET_XSAVE
+    kvm::<kvm_xcrs>(_IOC_READ, 0xa6),                 // KVM_GET_XCRS
+    kvm::<kvm_xsave>(_IOC_READ, 0xcf),                // KVM_GET_XSAVE2
+];
+
+const EVERY_THREAD: &[Allow] = &[
+    // The allocator, which has one arena and so never opens a file.
+    Any(SYS_brk),
+    Clear(SYS_mmap, 2, PROT_EXEC),
+    Any(SYS_mremap),
+    Any(SYS_munmap),
+    // Locks, doorbells and last words.
+    Any(SYS_futex),
+    Any(SYS_write),
+    Any(SYS_exit_group),
+    // Dropping a descriptor, which a debug build checks first.
+    Any(SYS_close),
+    OneOf(SYS_fcntl, 1, &[F_GETFD as u64]),
+];
+
+const MAIN: &[Allow] = &[
+    OneOf(SYS_ioctl, 1, MAIN_IOCTLS),
+    Any(SYS_epoll_ctl),
+    Any(SYS_epoll_pwait),
+    Any(SYS_epoll_wait),
+    Any(SYS_recvmsg),
+    Any(SYS_sendmsg),
+    Any(SYS_shutdown),
+    Any(SYS_timerfd_settime),
+    // Saving: stop the vCPUs, read the page map and write the layer.
+    OneOf(SYS_tgkill, 2, &[KICK_SIGNAL as u64]),
+    Any(SYS_pread64),
+    Any(SYS_pwrite64),
+];
+
+const VCPU: &[Allow] = &[
+    OneOf(SYS_ioctl, 1, &[KVM_RUN, KVM_IRQ_LINE]),
+    Any(SYS_rt_sigreturn),
+];
+
+/// The workspace's server adds its own.
+const FS: &[Allow] = &[
+    OneOf(SYS_ioctl, 1, &[KVM_IRQ_LINE]),
+    Any(SYS_read),
+    Any(SYS_preadv),
+    Any(SYS_pwritev),
+];
+
+/// The compiled filters, which the launcher makes once.
+pub(crate) struct Filters {
+    main: BpfProgram,
+    vcpu: BpfProgram,
+    fs: BpfProgram,
+}
+
+impl Filters {
+    pub(crate) fn compile() -> Result<Self> {
+        let server = keiki_workspace::SYSCALLS.iter().copied().map(Any);
+        let fs: Vec<_> = FS.iter().copied().chain(server).collect();
+        let compile = |own| compile(own).context("compile a seccomp filter");
+        Ok(Self {
+            main: compile(MAIN)?,
+            vcpu: compile(VCPU)?,
+            fs: compile(&fs)?,
+        })
+    }
+
+    /// Confines the calling thread for good.
+    pub(crate) fn confine(&self, role: Role) -> Result<()> {
+        let (name, program) = match role {
+            Role::Main => ("main", &self.main),
+            Role::Vcpu => ("vCPU", &self.vcpu),
+            Role::Fs => ("workspace", &self.fs),
+        };
+        fatal::name_thread(name);
+        seccompiler::apply_filter(program).context("install a seccomp filter")
+    }
+}
+
+fn compile(own: &[Allow]) -> std::result::Result<BpfProgram, BackendError> {
+    let rule = |argument, test, value| {
+        SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)
+            .and_then(|condition| SeccompRule::new(vec![condition]))
+    };
+    let mut rules = BTreeMap::new();
+    for allow in EVERY_THREAD.iter().chain(own) {
+        match *allow {
+            Any(call) => rules.insert(call, Vec::new()),
+            OneOf(call, argument, values) => {
+                let each = values.iter().map(|v| rule(argument, SeccompCmpOp::Eq, *v));
+                rules.insert(call, each.collect::<std::result::Result<_, _>>()?)
+            }
+            Clear(call, argument, bits) => {
+                let none_set = rule(argument, SeccompCmpOp::MaskedEq(bits as u64), 0)?;
+                rules.insert(call, vec![none_set])
+            }
+        };
+    }
+    // A trap refuses the call just as a kill does, and lets `fatal` name it first.
+    let (refuse, allow) = (SeccompAction::Trap, SeccompAction::Allow);
+    SeccompFilter::new(rules, refuse, allow, TargetArch::x86_64)?.try_into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use super::*;
+
+    const CASE: &str = "KEIKI_SECCOMP_CASE";
+
+    fn open_socket() {
+        drop(std::os::unix::net::UnixDatagram::unbound());
+    }
+
+    fn open_file() {
+        drop(std::fs::File::open("/"));
+    }
+
+    fn other_ioctl() {
+        let _ = rustix::io::ioctl_fionread(std::io::stdin());
+    }
+
+    fn start_thread() {
+        drop(std::thread::Builder::new().spawn(|| {}));
+    }
+
+    const CASES: [(Role, fn(), &str); 7] = [
+        (
+            Role::Main,
+            open_file,
+            "main thread made the forbidden system call 257",
+        ),
+        (
+            Role::Main,
+            other_ioctl,
+            "main thread made the forbidden system call 16",
+        ),
+        (
+            Role::Main,
+            start_thread,
+            "main thread made the forbidden system call",
+        ),
+        (
+            Role::Vcpu,
+            open_file,
+            "vCPU thread made the forbidden system call 257",
+        ),
+        (
+            Role::Vcpu,
+            other_ioctl,
+            "vCPU thread made the forbidden system call 16",
+        ),
+        (
+            Role::Fs,
+            open_socket,
+            "workspace thread made the forbidden system call 41",
+        ),
+        (
+            Role::Fs,
+            other_ioctl,
+            "workspace thread made the forbidden system call 16",
+        ),
+    ];
+
+    /// Runs itself once for each case, and in that process makes the call.
+    #[test]
+    fn a_forbidden_call_kills_the_process_and_is_named() {
+        if let Ok(case) = std::env::var(CASE) {
+            let (role, call, _) = CASES[case.parse::<usize>().unwrap()];
+            let say = |text: &str| drop(rustix::io::write(std::io::stderr(), text.as_bytes()));
+            rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)
+                .unwrap();
+            fatal::catch().unwrap();
+            fatal::report_to(say);
+            Filters::compile().unwrap().confine(role).unwrap();
+            say("allowed; ");
+            call();
+            fatal::exit_now(0);
+        }
+        for (index, (_, _, message)) in CASES.iter().enumerate() {
+            let output = Command::new(std::env::current_exe().unwrap())
+                .arg("a_forbidden_call_kills_the_process_and_is_named")
+                .env(CASE, index.to_string())
+                .output()
+                .unwrap();
+            let said = String::from_utf8_lossy(&output.stderr);
+            assert_eq!(output.status.signal(), Some(SIGSYS), "case {index}: {said}");
+            assert!(
+                said.starts_with("allowed; ") && said.contains(message),
+                "{said}"
+            );
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Everything that is particular to x86-64.
+
+pub(crate) mod boot;
+pub(crate) mod cpuid;
+pub(crate) mod layout;
+mod long_mode;
+mod mptable;
+pub(crate) mod msr;
+pub(crate) mod vcpu_state;
+pub(crate) mod vm_state;

@@ -1,0 +1,150 @@
+//! Model-specific registers: which to set at boot, which to save, and in what order.
+
+use std::ops::RangeInclusive;
+
+use kvm_bindings::{KVM_MAX_MSR_ENTRIES, Msrs, kvm_msr_entry};
+use kvm_ioctls::VcpuFd;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Result};
+
+const TSC: u32 = 0x10;
+const TSC_DEADLINE: u32 = 0x6e0;
+const MISC_ENABLE: u32 = 0x1a0;
+const FAST_STRINGS: u64 = 1;
+const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+const MTRRS_ON_WRITE_BACK: u64 = 1 << 11 | 6;
+
+/// KVM emulates these but leaves them out of its list.
+const MTRRS: [RangeInclusive<u32>; 5] = [
+    0x200..=0x20f,
+    0x250..=0x250,
+    0x258..=0x259,
+    0x268..=0x26f,
+    MTRR_DEFAULT_TYPE..=MTRR_DEFAULT_TYPE,
+];
+
+/// Listed by KVM, but holding no state of a guest of ours.
+const NOT_SAVED: [RangeInclusive<u32>; 4] = [
+    // Hyper-V's interface and nested VMX, which CPUID does not offer.
+    0x4000_0000..=0x4000_01ff,
+    0x480..=0x491,
+    // kvm-clock's wall clock, old and new: a command to write the time to memory once.
+    0x11..=0x11,
+    0x4b56_4d00..=0x4b56_4d00,
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Msr {
+    index: u32,
+    value: u64,
+}
+
+/// The registers to save, given KVM_GET_MSR_INDEX_LIST, in the order in which to restore them.
+pub(crate) fn to_save(listed: &[u32]) -> Vec<u32> {
+    let mut indices: Vec<u32> = (listed.iter().copied())
+        .filter(|index| !NOT_SAVED.iter().any(|range| range.contains(index)))
+        .chain(MTRRS.into_iter().flatten())
+        .collect();
+    // KVM turns the deadline into a host timer by comparing it with the TSC.
+    indices.sort_by_key(|&index| index == TSC_DEADLINE);
+    indices
+}
+
+/// Sets what firmware would.
+pub(crate) fn set_for_boot(vcpu: &VcpuFd) -> Result<()> {
+    let mut msrs = read(vcpu, &[MISC_ENABLE])?;
+    msrs.iter_mut().for_each(|msr| msr.value |= FAST_STRINGS);
+    msrs.push(Msr {
+        index: MTRR_DEFAULT_TYPE,
+        value: MTRRS_ON_WRITE_BACK,
+    });
+    write(vcpu, &msrs)
+}
+
+/// Reads those of `indices` that this vCPU has.
+pub(crate) fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<Msr>> {
+    let mut msrs = Vec::new();
+    while !indices.is_empty() {
+        let mut batch = batch(indices.iter().map(|&index| Msr { index, value: 0 }))?;
+        let done = vcpu.get_msrs(&mut batch).context("read MSRs")?;
+        msrs.extend(batch.as_slice().iter().take(done).map(|entry| Msr {
+            index: entry.index,
+            value: entry.data,
+        }));
+        // KVM stops at a register that the guest's CPUID rules out.
+        let skipped = usize::from(done < batch.as_slice().len());
+        indices = indices.get(done + skipped..).unwrap_or_default();
+    }
+    Ok(msrs)
+}
+
+pub(crate) fn write(vcpu: &VcpuFd, mut msrs: &[Msr]) -> Result<()> {
+    while !msrs.is_empty() {
+        let batch = batch(msrs.iter().copied())?;
+        let mut done = vcpu.set_msrs(&batch).context("write MSRs")?;
+        if let Some(refused) = msrs.get(done).filter(|_| done < batch.as_slice().len()) {
+            // Some can be read and not written, which is harmless if they hold the right value.
+            let held = read(vcpu, &[refused.index])?;
+            if held.first().map_or(0, |msr| msr.value) != refused.value {
+                return Err(Error::Incompatible(format!(
+                    "this host's KVM refuses the value {:#x} for MSR {:#x}",
+                    refused.value, refused.index
+                )));
+            }
+            done += 1;
+        }
+        msrs = msrs.get(done..).unwrap_or_default();
+    }
+    Ok(())
+}
+
+/// Makes a timer that reads as expired fire again after a restore.
+///
+/// KVM clears the deadline when the timer fires. A spare tick is harmless, and a lost one leaves a
+/// sleeping guest asleep for good.
+pub(crate) fn rearm_expired_timer(msrs: &mut [Msr]) {
+    let now = msrs.iter().find(|msr| msr.index == TSC).copied();
+    for msr in msrs.iter_mut() {
+        if msr.index == TSC_DEADLINE && msr.value == 0 {
+            msr.value = now.map_or(1, |tsc| tsc.value);
+        }
+    }
+}
+
+fn batch(msrs: impl Iterator<Item = Msr>) -> Result<Msrs> {
+    // KVM takes fewer than its maximum.
+    let entries: Vec<_> = (msrs.take(KVM_MAX_MSR_ENTRIES - 1))
+        .map(|Msr { index, value }| kvm_msr_entry {
+            index,
+            data: value,
+            reserved: 0,
+        })
+        .collect();
+    Msrs::from_entries(&entries).context("list MSRs")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_deadline_is_restored_last_and_foreign_registers_never() {
+        let indices = to_save(&[TSC_DEADLINE, 0x4000_0001, TSC, 0x481, 0xda0]);
+        assert_eq!(indices[..2], [TSC, 0xda0]);
+        assert_eq!(
+            indices[indices.len() - 2..],
+            [MTRR_DEFAULT_TYPE, TSC_DEADLINE]
+        );
+    }
+
+    #[test]
+    fn a_zero_deadline_becomes_due_at_once_and_another_is_kept() {
+        for (saved, restored) in [(0, 500), (900, 900)] {
+            let mut msrs =
+                [(TSC, 500), (TSC_DEADLINE, saved)].map(|(index, value)| Msr { index, value });
+            rearm_expired_timer(&mut msrs);
+            assert_eq!(msrs[1].value, restored);
+        }
+    }
+}
