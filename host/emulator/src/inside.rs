@@ -5,6 +5,13 @@ use std::os::fd::AsFd;
 
 use keiki_emulator_agent::{INSIDE_VARIABLE, TERMINALS_VARIABLE, file_identity};
 
+pub(crate) const TSC_VARIABLE: &str = "KEIKI_EMULATED_TSC_KHZ";
+
+/// Inside the emulated host, the rate of its time-stamp counter. Each clock has its own.
+pub fn tsc_khz() -> Option<u64> {
+    env::var(TSC_VARIABLE).ok()?.parse().ok()
+}
+
 /// Whether this process runs inside the emulated host.
 pub fn is_inside() -> bool {
     env::var_os(INSIDE_VARIABLE).is_some()

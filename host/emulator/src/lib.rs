@@ -42,7 +42,7 @@ pub use crate::choice::{Choice, Placement, choose};
 pub use crate::command::{Clock, Command};
 pub use crate::error::Error;
 use crate::image::Image;
-pub use crate::inside::{is_inside, is_terminal};
+pub use crate::inside::{is_inside, is_terminal, tsc_khz};
 pub use crate::kvm::{Extension, Flaw, Kvm, probe};
 pub use crate::qemu::find_qemu;
 
@@ -73,7 +73,7 @@ impl Emulator {
     /// thread must leave unblocked, and so calls in one process take turns. A signal that finds the
     /// program not running ends the run at once, with the status of a death by that signal.
     pub fn run(&self, command: &Command) -> Result<ExitStatus, Error> {
-        let command = command.resolved()?;
+        let mut command = command.resolved()?;
         let boot = qemu::Boot {
             qemu: &self.qemu,
             kernel: &self.image.kernel(),
@@ -83,6 +83,8 @@ impl Emulator {
                 Clock::Instructions => tsc::INSTRUCTION_CLOCK_KHZ,
             },
         };
+        let rate = boot.tsc_khz.to_string();
+        command.env.push((inside::TSC_VARIABLE.into(), rate.into()));
         run::run(&boot, &command)
     }
 }

@@ -22,8 +22,13 @@ const WORKSPACE_OWNER: Owner = Owner {
     uid: 1000,
     gid: 1000,
 };
-/// A panic or a reboot is a triple fault, which ends the monitor at once.
-const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t keiki.root=/dev/pmem0";
+const COMMAND_LINE: &str = concat!(
+    "console=ttyS0 quiet keiki.root=/dev/pmem0",
+    // A panic or a reboot is a triple fault, which ends the monitor at once.
+    " panic=-1 reboot=t",
+    // The watchdog wakes an idle guest twice a second, and takes a restore for a broken clock.
+    " tsc=nowatchdog",
+);
 /// Enough for a distribution's kernel on a slow emulator.
 const BOOT_TIME: Duration = Duration::from_secs(300);
 /// How soon the host knocks again when init is not listening yet.
@@ -67,6 +72,7 @@ pub(crate) fn boot(template: &Template, machine: &Machine, build: &Build<'_>) ->
         )?,
         metadata: Metadata::new(template.manifest.root.clone()),
         stored: None,
+        is_cache: false,
     };
     let mut monitor = origin.launcher.spawn(SpawnOptions {
         console: machine.console.as_ref().map(|console| console.as_fd()),

@@ -202,7 +202,7 @@ impl Sandbox {
     pub(crate) fn give_up(&mut self, what: &str) -> Error {
         let console = match self.monitor.console() {
             Ok(console) => console,
-            Err(failure) => return failure.into(),
+            Err(failure) => return self.origin.explain(failure),
         };
         self.monitor.kill();
         self.ended = Some((what.into(), console.clone()));

@@ -6,12 +6,13 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
-use keiki_vmm::{Launcher, Source, SpawnOptions, Workspace};
+use keiki_vmm::{Failure, Launcher, Source, SpawnOptions, Workspace};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::session::Session;
 use crate::template::Root;
+use crate::warm::discard;
 use crate::{Error, Home, Options, Result, Sandbox, WorkspaceMode, find_launcher};
 
 const METADATA_VERSION: u32 = 1;
@@ -63,6 +64,20 @@ pub(crate) struct Origin {
     pub(crate) pages: usize,
     /// `None` if its machines boot.
     pub(crate) stored: Option<keiki_snapshot::Snapshot>,
+    /// Whether `stored` is a warm snapshot, which can be made again.
+    pub(crate) is_cache: bool,
+}
+
+impl Origin {
+    /// Explains why a machine has gone. Some mismatches with the host show only in a monitor.
+    pub(crate) fn explain(&self, failure: Failure) -> Error {
+        match (Error::from(failure), &self.stored) {
+            (error @ Error::Unrestorable(_), Some(stored)) if self.is_cache => {
+                discard(stored.directory(), error)
+            }
+            (error, _) => error,
+        }
+    }
 }
 
 /// A saved machine, held ready by a launcher process. Copies of this handle share the launcher.
@@ -72,6 +87,10 @@ pub struct Snapshot(Arc<Origin>);
 impl Snapshot {
     /// Loads the snapshot that [`Sandbox::save`] wrote to `directory`. Its root image is in `home`.
     pub fn open(home: &Home, directory: &Path) -> Result<Self> {
+        Self::load(home, directory, false)
+    }
+
+    pub(crate) fn load(home: &Home, directory: &Path, is_cache: bool) -> Result<Self> {
         let stored = keiki_snapshot::Snapshot::open(directory)?;
         let metadata = Metadata::decode(stored.metadata())?;
         let path = home.path().join(&metadata.root.image);
@@ -83,6 +102,7 @@ impl Snapshot {
             metadata,
             pages: stored.memory_map().pages,
             stored: Some(stored),
+            is_cache,
         })))
     }
 

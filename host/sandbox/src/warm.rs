@@ -30,12 +30,11 @@ impl Template {
     pub fn warm(&self, machine: &Machine, build: &Build<'_>) -> Result<Snapshot> {
         let store = self.home.warm_snapshots(self.name());
         let path = store.join(self.key(machine)?);
-        match Snapshot::open(&self.home, &path) {
+        match Snapshot::load(&self.home, &path, true) {
             Err(Error::Snapshot(keiki_snapshot::Error::NotFound(_))) => {}
             Err(Error::Unrestorable(_)) => remove_tree(&path)?,
             Err(error @ Error::Snapshot(keiki_snapshot::Error::Damaged { .. })) => {
-                remove_tree(&path)?;
-                return Err(Error::Discarded(Box::new(error)));
+                return Err(discard(&path, error));
             }
             Err(Error::File { path, .. }) if path == self.image() => drop(self.open_part(&path)?),
             opened => return opened,
@@ -51,7 +50,7 @@ impl Template {
             let working_set = record(&Snapshot::open(&self.home, &unrecorded)?, build)?;
             self.publish(&unrecorded, &path, &working_set)?;
         }
-        Snapshot::open(&self.home, &path)
+        Snapshot::load(&self.home, &path, true)
     }
 
     /// Names all that a warm snapshot depends on.
@@ -70,13 +69,14 @@ impl Template {
             }
         };
         let inputs = format!(
-            "{:?} {:?} {kernel} {} {} {:?} {:x} {} {} {}",
+            "{:?} {:?} {kernel} {} {} {:?} {:x} {:?} {} {} {}",
             self.manifest.root,
             self.manifest.preload,
             machine.cpus,
             machine.memory_bytes,
             machine.kernel_args,
             __cpuid(1).eax,
+            keiki_emulator::tsc_khz(),
             keiki_snapshot::FORMAT_VERSION,
             keiki_vmm::STATE_VERSION,
             env!("GUEST_INIT_SHA256"),
@@ -127,6 +127,11 @@ impl Template {
             published => Ok(published?),
         }
     }
+}
+
+/// Removes a warm snapshot that has failed with `error`.
+pub(crate) fn discard(path: &Path, error: Error) -> Error {
+    remove_tree(path).map_or_else(|stuck| stuck, |()| Error::Discarded(Box::new(error)))
 }
 
 /// Waits for the sandbox's only job.

@@ -1,0 +1,174 @@
+//! The `keiki` command on this machine: what it answers without a guest, and the emulated host.
+#![cfg(test)]
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+const KEIKI: &str = env!("CARGO_BIN_EXE_keiki");
+
+fn keiki(home: &Path, args: &[&str]) -> (i32, String, String) {
+    let mut command = Command::new(KEIKI);
+    let output = command.args(args).env("KEIKI_HOME", home).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (
+        output.status.code().unwrap(),
+        text(output.stdout),
+        text(output.stderr),
+    )
+}
+
+/// Stores a template whose image is a few bytes in the cache entry `image`.
+fn plant(home: &Path, name: &str, image: &str) {
+    let manifest = serde_json::json!({
+        "version": 1, "kernel": "cache/kernel/vmlinux", "preload": ["json"], "cpus": 2, "memory_bytes": 1 << 28,
+        "root": {"image": format!("cache/{image}/root.erofs"), "sha256": "", "env": [], "user": "user"},
+    });
+    for directory in [
+        "templates",
+        &format!("cache/{image}"),
+        &format!("warm/{name}/key"),
+    ] {
+        fs::create_dir_all(home.join(directory)).unwrap();
+    }
+    fs::write(home.join(format!("cache/{image}/root.erofs")), "image").unwrap();
+    fs::write(
+        home.join(format!("templates/{name}.json")),
+        manifest.to_string(),
+    )
+    .unwrap();
+}
+
+#[test]
+fn bad_input_gets_one_line_and_125_and_leaves_nothing() {
+    let home = tempfile::tempdir().unwrap();
+    for (args, words) in [
+        (
+            &["run", "--workspace", "/no/such", "--code", "1"][..],
+            "\"/no/such\": No such file",
+        ),
+        (
+            &["run", "--workspace", "/dev/null", "--code", "1"],
+            "Not a directory",
+        ),
+        (
+            &["run", "--template", "absent", "--code", "1"],
+            "no template named \"absent\"",
+        ),
+        (
+            &["run", "--template", "../up", "--code", "1"],
+            "cannot name a template",
+        ),
+        (
+            &["run", "--file", "/no/such.py"],
+            "cannot read \"/no/such.py\"",
+        ),
+        (&["run", "-e", "=1", "--code", "1"], "names no variable"),
+        (&["template", "rm", "absent"], "no template named"),
+        (&["template", "build", "absent"], "no stock template named"),
+    ] {
+        let (status, stdout, stderr) = keiki(home.path(), args);
+        assert_eq!(
+            (status, &*stdout, stderr.lines().count()),
+            (125, "", 1),
+            "{stderr}"
+        );
+        assert!(stderr.contains(words), "{stderr}");
+    }
+    assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_wrong_option_is_125_and_a_failure_with_json_is_json() {
+    let home = tempfile::tempdir().unwrap();
+    for args in [
+        &["run"][..],
+        &["run", "--cpus", "33", "--", "true"],
+        &["run", "--code", "1", "--", "true"],
+    ] {
+        assert_eq!(keiki(home.path(), args).0, 125, "{args:?}");
+    }
+    let (_, stdout, _) = keiki(
+        home.path(),
+        &["run", "--json", "--template", "absent", "--code", "1"],
+    );
+    let object: serde_json::Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!(object["exit_code"], 125);
+    assert!(
+        object["error"]["value"]
+            .as_str()
+            .unwrap()
+            .contains("absent")
+    );
+}
+
+#[test]
+fn an_image_goes_with_the_last_template_that_uses_it() {
+    let home = tempfile::tempdir().unwrap();
+    let home = home.path();
+    plant(home, "first", "shared");
+    plant(home, "second", "shared");
+    let listing = keiki(home, &["template", "list"]).1;
+    assert_eq!(
+        listing.lines().nth(2),
+        Some("second  2     256 MiB   0 MiB     json")
+    );
+
+    assert_eq!(keiki(home, &["template", "rm", "first"]).0, 0);
+    assert!(home.join("cache/shared").exists() && !home.join("warm/first").exists());
+    assert_eq!(keiki(home, &["template", "rm", "second"]).0, 0);
+    assert!(!home.join("cache/shared").exists());
+    assert_eq!(keiki(home, &["template", "list"]).1.lines().count(), 1);
+}
+
+#[test]
+fn the_doctor_names_what_is_missing_and_its_fix() {
+    let home = tempfile::tempdir().unwrap();
+    let mut command = Command::new(KEIKI);
+    command
+        .args(["doctor", "--host", "emulated"])
+        .env("KEIKI_HOME", home.path())
+        .env("PATH", home.path());
+    let output = command.output().unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    for words in [
+        "qemu-system-x86",
+        "apt-get install gcc",
+        "keiki template build",
+    ] {
+        assert!(report.contains(words), "{report}");
+    }
+}
+
+#[test]
+fn the_emulated_host_carries_pipes_files_and_the_status() {
+    let workspace = tempfile::tempdir().unwrap();
+    let script = r#""$0" run --host emulated --workspace . --workspace-mode write-through \
+        --env-file <(echo WORD=carried) -- sh -c 'cat > saved; echo $WORD; exit 7'"#;
+    let mut command = Command::new("bash");
+    command
+        .args(["-c", script, KEIKI])
+        .current_dir(workspace.path());
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(b"from outside")
+        .unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(
+        (output.status.code(), &*output.stdout),
+        (Some(7), &b"carried\n"[..])
+    );
+    assert_eq!(
+        fs::read(workspace.path().join("saved")).unwrap(),
+        b"from outside"
+    );
+}
