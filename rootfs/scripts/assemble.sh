@@ -41,6 +41,8 @@ inside() {
         SUITE="$suite" chroot root sh -c "cd /recipe && exec sh $1"
 }
 mv recipe root/recipe
+# Semaphores live here.
+install -d -m 1777 root/dev/shm
 # Only the real root may make device files, so the other borrows one.
 if [ ! -c root/dev/null ]; then
     touch root/dev/null

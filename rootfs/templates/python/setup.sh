@@ -21,6 +21,8 @@ END
 pip install --no-cache-dir --no-compile --no-deps --no-index --ignore-installed wheels/*.whl
 pip check
 find "$packages" -type d -name tests -prune -exec rm -r {} +
+# Over half of fontTools is optional compiled copies of modules that it also has in Python.
+find "$packages/fontTools" \( -name '*.so' -o -name '*.c' \) -delete
 
 # Python puts this on its path only if it exists at start-up, and a warm Python starts long before
 # the first `pip install`.
