@@ -85,7 +85,7 @@ fn make(tree: &Path, target: &str) -> Call {
         .env("TMPDIR", tree)
         .env("KBUILD_BUILD_USER", "keiki")
         .env("KBUILD_BUILD_HOST", "keiki")
-        .args(["ARCH=x86_64", target])
+        .arg(target)
 }
 
 /// The build's own tools need libelf's headers, which no search of `PATH` would find.
