@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, IntoRawFd};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use rustix::fs::{Gid, Mode, Uid};
+use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::process::{self, Resource, Rlimit};
@@ -22,6 +22,10 @@ const WORKSPACE_OWNER: u32 = 1000;
 
 /// How long a root device that is probed in the background may take to appear.
 const ROOT_DEVICE_WAIT: Duration = Duration::from_secs(3);
+
+/// Once this exists a pmem disk is on its way, which takes seconds on a busy emulated host.
+const PMEM_BUS: &str = "/dev/ndctl0";
+const PMEM_WAIT: Duration = Duration::from_secs(30);
 
 /// Enough for the pipes and cgroup files of every job.
 const OPEN_FILES: u64 = 1 << 20;
@@ -146,12 +150,21 @@ fn mount_image(device: &str) -> Result<(), Fatal> {
     mount(c"")
 }
 
+/// A device's node appears a moment before it can be opened, and a mount would fail in between.
 fn wait_for(device: &str) -> rustix::io::Result<()> {
-    let deadline = Instant::now() + ROOT_DEVICE_WAIT;
+    let start = Instant::now();
     loop {
-        match rustix::fs::stat(device) {
-            Err(Errno::NOENT) if Instant::now() < deadline => {
-                thread::sleep(Duration::from_millis(1))
+        let opened = rustix::fs::open(device, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+        let patience = || {
+            if fs::exists(PMEM_BUS).unwrap_or(false) {
+                PMEM_WAIT
+            } else {
+                ROOT_DEVICE_WAIT
+            }
+        };
+        match opened {
+            Err(Errno::NOENT | Errno::NXIO) if start.elapsed() < patience() => {
+                thread::sleep(Duration::from_millis(1));
             }
             result => return result.map(drop),
         }

@@ -60,6 +60,14 @@ const STALE_INTERRUPT: u32 = 8;
 /// The code of a cell that took a SIGINT as KeyboardInterrupt.
 const INTERRUPTED: u32 = 130;
 
+/// Whether to spend time at the start so that clones of the machine need not.
+#[derive(Clone, Copy)]
+pub(crate) enum Warmth {
+    Warm,
+    /// A cell is waiting.
+    Cold,
+}
+
 /// How far an interpreter has come.
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -88,6 +96,7 @@ impl Driver {
     pub(crate) fn start(
         recipe: &StartInterpreter,
         user: &str,
+        warmth: Warmth,
         guest: &mut Guest,
     ) -> Result<Self, Failure> {
         if recipe.argv.is_empty() {
@@ -95,7 +104,11 @@ impl Driver {
         }
         install().or_fail(format_args!("write {PACKAGE}"))?;
         let mut argv = recipe.argv.clone();
-        argv.extend(["-u", "-c", BOOTSTRAP].map(Vec::from));
+        let warmth = match warmth {
+            Warmth::Warm => "warm",
+            Warmth::Cold => "cold",
+        };
+        argv.extend(["-u", "-c", BOOTSTRAP, warmth].map(Vec::from));
         argv.push(working_directory(&recipe.directory).into_owned());
         argv.extend(
             recipe

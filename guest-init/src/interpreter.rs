@@ -7,7 +7,7 @@ use keiki_protocol::{Cell, Exit, Failure, JobId, Reason, StartInterpreter};
 
 use crate::command::{check_environment, check_text};
 use crate::connection::Connection;
-use crate::driver::Driver;
+use crate::driver::{Driver, Warmth};
 use crate::error::failure;
 use crate::guest::Guest;
 use crate::job::{Job, Jobs};
@@ -139,12 +139,12 @@ impl Interpreter {
     }
 
     fn begin(&mut self, id: JobId, task: Task, guest: &mut Guest) -> Result<(), Failure> {
-        let user = match &task {
+        let (user, warmth) = match &task {
             Task::Start(recipe) => {
                 self.recipe = Some(recipe.clone());
-                ""
+                ("", Warmth::Warm)
             }
-            Task::Cell { cell, .. } => &cell.user,
+            Task::Cell { cell, .. } => (cell.user.as_str(), Warmth::Cold),
         };
         let recipe = self
             .recipe
@@ -161,7 +161,7 @@ impl Interpreter {
             process.kill(Reason::Signal);
             process.release(guest);
         }
-        self.driver = Some(Driver::start(recipe, user, guest)?);
+        self.driver = Some(Driver::start(recipe, user, warmth, guest)?);
         if matches!(task, Task::Cell { .. }) {
             self.queue.push_front((id, task));
         }

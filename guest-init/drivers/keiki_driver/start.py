@@ -27,7 +27,7 @@ _CHANNEL_DESCRIPTOR = 3
 _RESEED_SIGNAL = 63
 _MADV_POPULATE_READ = 22
 
-_REHEARSALS = 24
+_REHEARSALS = 12
 _THROWAWAY_CELLS = (
     (RESEED, b"len([1, 'a']) + 0.5"),
     (0, b"import sys; sys.maxsize"),
@@ -39,8 +39,8 @@ _THROWAWAY_CELLS = (
 
 
 def main() -> None:
-    """The arguments are the working directory and then the modules to preload."""
-    directory, modules = os.fsencode(sys.argv[1]), sys.argv[2:]
+    """The arguments are `warm` or `cold`, the working directory, and the modules to preload."""
+    warmth, directory, modules = sys.argv[1], os.fsencode(sys.argv[2]), sys.argv[3:]
     sys.argv = [""]
     del sys.path[0]
     os.set_inheritable(_CHANNEL_DESCRIPTOR, False)
@@ -51,13 +51,14 @@ def main() -> None:
 
     signal.signal(_RESEED_SIGNAL, lambda _number, _frame: reseed.reseed())
     surroundings, first_reseed = Surroundings(directory), reseed.FirstReseed()
-    _map_libraries()
-    gc.collect()
-    gc.freeze()
-    _rehearse(directory, surroundings, first_reseed)
+    if warmth == "warm":
+        _map_libraries()
+        gc.collect()
+        gc.freeze()
+        _rehearse(directory, surroundings, first_reseed)
+        gc.collect()
     runner = Runner(channel, namespace, surroundings, first_reseed)
     sys.path.insert(0, "")
-    gc.collect()
     gc.freeze()
 
     channel.answer(0)
