@@ -110,6 +110,7 @@ impl Driver {
         };
         argv.extend(["-u", "-c", BOOTSTRAP, warmth].map(Vec::from));
         argv.push(working_directory(&recipe.directory).into_owned());
+        argv.push(recipe.rehearsal.clone().into());
         argv.extend(
             recipe
                 .preload

@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use keiki_protocol::{
-    Decoder, Error, Event, Failure, Frozen, Hello, JobId, Kind, PORT, Refusal, Request, VERSION,
-    Welcome,
+    Decoder, Error, Event, Failure, Frozen, Hello, JobId, Kind, PORT, READY_PORT, Refusal, Request,
+    VERSION, Welcome,
 };
 
 use crate::connection::Connection;
@@ -41,6 +41,8 @@ impl Server {
                 .watch(source)
                 .or_fatal("watch a descriptor")?;
         }
+        // The host need not answer, and one that cannot be reached finds the port by trying.
+        let _ = sys::knock_on_vsock(READY_PORT);
         // A batch task does not preempt when it wakes. So a short job runs to its end, and its
         // output and status then leave together.
         sys::schedule(libc::SCHED_BATCH, NICENESS).or_fatal("set init's priority")?;

@@ -41,6 +41,9 @@ pub const VERSION: u32 = 1;
 /// The vsock port on which the guest listens.
 pub const PORT: u32 = 1024;
 
+/// The host's vsock port at which the guest knocks, once, when it has begun to listen.
+pub const READY_PORT: u32 = 1025;
+
 /// What a sender may have outstanding on each stream of a job before it needs [`Credit`].
 pub const WINDOW_BYTES: u32 = 1 << 20;
 

@@ -124,6 +124,9 @@ pub struct StartInterpreter {
     /// Bounds on the start.
     #[prost(message, optional, tag = "6")]
     pub limits: Option<Limits>,
+    /// A throwaway cell to run after the imports, so that what it sets up is in the snapshot.
+    #[prost(string, tag = "7")]
+    pub rehearsal: String,
 }
 
 /// How a cell's code is read and run.

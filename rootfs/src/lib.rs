@@ -36,6 +36,8 @@ pub struct Image {
     pub user: String,
     /// The Python modules that a warm interpreter should have imported.
     pub preload: Vec<String>,
+    /// For some modules, a short cell that touches what most uses of the module touch.
+    pub rehearsals: Vec<(String, String)>,
 }
 
 /// Why an image could not be built.
@@ -71,11 +73,12 @@ pub fn build_stock(name: &str, cache_dir: &Path, job: &Job<'_>) -> Result<Image,
     })?;
 
     let digest = directory.join(DIGEST_FILE);
-    let variable = |&(name, value): &(&str, &str)| (name.to_owned(), value.to_owned());
+    let owned = |&(name, value): &(&str, &str)| (name.to_owned(), value.to_owned());
     Ok(Image {
         path: directory.join(IMAGE_FILE),
         sha256: fs::read_to_string(&digest).cannot("read", &digest)?,
-        env: recipe.env.iter().map(variable).collect(),
+        env: recipe.env.iter().map(owned).collect(),
+        rehearsals: recipe.rehearsals.iter().map(owned).collect(),
         user: recipe::USER.to_owned(),
         preload: recipe.preload.iter().copied().map(str::to_owned).collect(),
     })

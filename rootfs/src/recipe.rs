@@ -26,6 +26,10 @@ pub(crate) const PYTHON: Recipe = Recipe {
         ("MPLBACKEND", "Agg"),
     ],
     preload: &["numpy", "pandas"],
+    rehearsals: &[(
+        "numpy",
+        "import numpy\n(numpy.arange(300.0) + numpy.full(300, 0.5)).max()",
+    )],
 };
 
 /// What makes one stock template differ from a bare Debian.
@@ -39,6 +43,7 @@ pub(crate) struct Recipe {
     setup: &'static str,
     pub(crate) env: &'static [(&'static str, &'static str)],
     pub(crate) preload: &'static [&'static str],
+    pub(crate) rehearsals: &'static [(&'static str, &'static str)],
 }
 
 impl Recipe {

@@ -113,6 +113,8 @@ pub(crate) struct Filters {
 
 impl Filters {
     pub(crate) fn compile() -> Result<Self> {
+        // rustix finds the vDSO at its first use, with a call that no filter allows.
+        let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
         let server = keiki_workspace::SYSCALLS.iter().copied().map(Any);
         let fs: Vec<_> = FS.iter().copied().chain(server).collect();
         let compile = |own| compile(own).context("compile a seccomp filter");
@@ -227,7 +229,7 @@ mod tests {
     fn a_forbidden_call_kills_the_process_and_is_named() {
         if let Ok(case) = std::env::var(CASE) {
             let (role, call, _) = CASES[case.parse::<usize>().unwrap()];
-            let say = |text: &str| drop(rustix::io::write(std::io::stderr(), text.as_bytes()));
+            let say = |text: &str| _ = rustix::io::write(std::io::stderr(), text.as_bytes());
             rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)
                 .unwrap();
             fatal::catch().unwrap();

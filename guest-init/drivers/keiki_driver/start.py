@@ -39,8 +39,9 @@ _THROWAWAY_CELLS = (
 
 
 def main() -> None:
-    """The arguments are `warm` or `cold`, the working directory, and the modules to preload."""
-    warmth, directory, modules = sys.argv[1], os.fsencode(sys.argv[2]), sys.argv[3:]
+    """The arguments are `warm` or `cold`, the working directory, a rehearsal, and the preloads."""
+    warmth, modules = sys.argv[1], sys.argv[4:]
+    directory, rehearsal = map(os.fsencode, sys.argv[2:4])
     sys.argv = [""]
     del sys.path[0]
     os.set_inheritable(_CHANNEL_DESCRIPTOR, False)
@@ -55,7 +56,7 @@ def main() -> None:
         _map_libraries()
         gc.collect()
         gc.freeze()
-        _rehearse(directory, surroundings, first_reseed)
+        _rehearse(directory, rehearsal, surroundings, first_reseed)
         gc.collect()
     runner = Runner(channel, namespace, surroundings, first_reseed)
     sys.path.insert(0, "")
@@ -84,13 +85,14 @@ def _preload(module: str, namespace: dict[str, Any]) -> None:
 
 
 def _rehearse(
-    directory: bytes, surroundings: Surroundings, first_reseed: Callable[[], None]
+    directory: bytes, rehearsal: bytes, surroundings: Surroundings, first_reseed: Callable[[], None]
 ) -> None:
     """Serves throwaway cells to a throwaway namespace, leaving the surroundings as they were."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         runner = Runner(Channel(theirs), {}, surroundings, first_reseed)
-        for flags, code in (*_THROWAWAY_CELLS * _REHEARSALS, (0, b"")):
+        cells = (*_THROWAWAY_CELLS, (0, rehearsal))
+        for flags, code in (*cells * _REHEARSALS, (0, b"")):
             env = b"KEIKI_REHEARSAL=1\0" if flags & RESEED else b""
             header = REQUEST_HEADER.pack(flags, 0, len(directory), len(env), 0, len(code))
             socket.send_fds(ours, [header + directory + env + code], [0] if env else [])

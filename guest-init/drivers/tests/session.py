@@ -53,7 +53,7 @@ class Session:
         self._socket.settimeout(_PATIENCE_SECONDS)
         self._frames = self._socket.makefile("rb")
         with theirs:
-            arguments = [str(theirs.fileno()), "warm", str(self.directory), *preload]
+            arguments = [str(theirs.fileno()), "warm", str(self.directory), "", *preload]
             self.process = subprocess.Popen(
                 [sys.executable, "-B", "-X", "utf8", "-u", "-c", _LAUNCH, *arguments],
                 stdin=subprocess.DEVNULL,

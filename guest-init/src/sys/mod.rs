@@ -28,20 +28,37 @@ fn check(result: c_int) -> io::Result<c_int> {
 
 /// A non-blocking socket that listens on a vsock port.
 pub(crate) fn listen_on_vsock(port: u32) -> io::Result<OwnedFd> {
+    let socket = vsock(libc::bind, libc::VMADDR_CID_ANY, port)?;
+    net::listen(&socket, LISTEN_BACKLOG)?;
+    Ok(socket)
+}
+
+/// Begins a connection to a `port` of the host.
+pub(crate) fn knock_on_vsock(port: u32) -> io::Result<OwnedFd> {
+    vsock(libc::connect, libc::VMADDR_CID_HOST, port)
+}
+
+/// A non-blocking vsock stream that has been bound or has begun to connect.
+fn vsock(
+    call: unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int,
+    cid: u32,
+    port: u32,
+) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
     let address = libc::sockaddr_vm {
         svm_family: AddressFamily::VSOCK.as_raw(),
         svm_reserved1: 0,
         svm_port: port,
-        svm_cid: libc::VMADDR_CID_ANY,
+        svm_cid: cid,
         svm_zero: [0; 4],
     };
     let length = size_of_val(&address) as libc::socklen_t;
     // SAFETY: the pointer and the length describe `address`, which outlives the call.
-    check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
-    net::listen(&socket, LISTEN_BACKLOG)?;
-    Ok(socket)
+    match check(unsafe { call(socket.as_raw_fd(), (&raw const address).cast(), length) }) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
 }
 
 /// Brings up `lo`, to which the kernel then gives its usual addresses.

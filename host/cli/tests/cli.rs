@@ -23,7 +23,7 @@ fn keiki(home: &Path, args: &[&str]) -> (i32, String, String) {
 fn plant(home: &Path, name: &str, image: &str) {
     let manifest = serde_json::json!({
         "version": 1, "kernel": "cache/kernel/vmlinux", "preload": ["json"], "cpus": 2, "memory_bytes": 1 << 28,
-        "root": {"image": format!("cache/{image}/root.erofs"), "sha256": "", "env": [], "user": "user"},
+        "root": {"image": format!("cache/{image}/root.erofs"), "sha256": "", "env": [], "user": "user", "rehearsal": ""},
     });
     for directory in [
         "templates",

@@ -28,11 +28,11 @@ const COMMAND_LINE: &str = concat!(
     " panic=-1 reboot=t",
     // The watchdog wakes an idle guest twice a second, and takes a restore for a broken clock.
     " tsc=nowatchdog",
+    // No device needs a bounce buffer, which a guest with RAM above 4 GiB would set aside.
+    " swiotlb=noforce",
 );
 /// Enough for a distribution's kernel on a slow emulator.
 const BOOT_TIME: Duration = Duration::from_secs(300);
-/// How soon the host knocks again when init is not listening yet.
-const RETRY_TIME: Duration = Duration::from_millis(2);
 /// How often a long wait looks for a request to cancel.
 pub(crate) const CANCEL_TIME: Duration = Duration::from_millis(100);
 
@@ -92,29 +92,26 @@ pub(crate) fn boot(template: &Template, machine: &Machine, build: &Build<'_>) ->
     }
 }
 
+/// The monitor holds the connection back until init knocks.
 fn greet(monitor: &mut Monitor, build: &Build<'_>) -> Result<Session> {
     let deadline = Instant::now() + BOOT_TIME;
-    let mut knock = || -> Result<Session> {
-        let mut session = Session::new(monitor.connect(PORT, true)?);
-        session.tell(&Request::Hello(Hello { version: VERSION }));
-        Ok(session)
-    };
-    let mut session = knock()?;
+    let mut session = Session::new(monitor.connect(PORT, true)?);
+    session.tell(&Request::Hello(Hello { version: VERSION }));
     while Instant::now() < deadline {
         build.check()?;
         if session
             .exchange(Some(Instant::now() + CANCEL_TIME), &[])
             .is_err()
         {
-            std::thread::sleep(RETRY_TIME);
-            session = knock()?;
-        } else if session.answer == Some(Answer::Welcome) {
+            break;
+        }
+        if session.answer == Some(Answer::Welcome) {
             return Ok(session);
         }
     }
     Err(Error::Crashed {
         what: format!(
-            "the guest did not answer within {} s of booting",
+            "the guest refused the host, or did not answer within {} s of booting",
             BOOT_TIME.as_secs()
         ),
         console: monitor.console()?,

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::session::Session;
 use crate::template::Root;
 use crate::warm::discard;
-use crate::{Error, Home, Options, Result, Sandbox, WorkspaceMode, find_launcher};
+use crate::{Error, Home, Job, Options, Result, Sandbox, WorkspaceMode, find_launcher};
 
 const METADATA_VERSION: u32 = 1;
 
@@ -112,6 +112,17 @@ impl Snapshot {
             .stored
             .as_ref()
             .map_or(Path::new(""), |stored| stored.directory())
+    }
+
+    /// The throwaway cell that stands for any first cell.
+    pub(crate) fn rehearsal(&self) -> Job {
+        // In a namespace of its own, it leaves no name behind.
+        let cell = &self.0.metadata.root.rehearsal;
+        let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
+        let (body, last) = (serde_json::json!(body), serde_json::json!(last));
+        Job::code(format!(
+            "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
+        ))
     }
 
     /// Makes a sandbox. This returns while its machine is still being built, so a failure of that

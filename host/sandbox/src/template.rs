@@ -10,6 +10,7 @@ use crate::{Build, Error, Home, Machine, Result};
 
 const FORMAT_VERSION: u32 = 1;
 const MAX_NAME_BYTES: usize = 64;
+const PLAIN_REHEARSAL: &str = "len(str(sum([1, 2.5]) * 2))";
 const DEFAULT_MEMORY_BYTES: u64 = 1 << 30;
 
 /// What a template is made from.
@@ -47,6 +48,9 @@ pub(crate) struct Root {
     /// `NAME=VALUE` entries.
     pub(crate) env: Vec<String>,
     pub(crate) user: String,
+    /// A cell that stands for the first cell of any sandbox. It is run before the freeze, to record
+    /// the working set, and in each clone of a pool.
+    pub(crate) rehearsal: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -124,6 +128,10 @@ impl Template {
         let image = keiki_rootfs::build_stock(&recipe.base, &home.cache(), build)?;
         let kernel = keiki_kernel::build(&home.cache(), build)?;
         let relative = |path: &Path| path.strip_prefix(home.path()).unwrap_or(path).to_owned();
+        let preload = recipe.preload.clone().unwrap_or(image.preload);
+        let rehearsals = (image.rehearsals.iter())
+            .filter(|(module, _)| preload.contains(module))
+            .map(|(_, cell)| cell.as_str());
         let manifest = Manifest {
             version: FORMAT_VERSION,
             root: Root {
@@ -135,9 +143,14 @@ impl Template {
                     .map(|(name, value)| format!("{name}={value}"))
                     .collect(),
                 user: image.user,
+                rehearsal: [PLAIN_REHEARSAL]
+                    .into_iter()
+                    .chain(rehearsals)
+                    .collect::<Vec<_>>()
+                    .join("\n"),
             },
             kernel: relative(&kernel.vmlinux),
-            preload: recipe.preload.clone().unwrap_or(image.preload),
+            preload,
             cpus: recipe.cpus,
             memory_bytes: recipe.memory_bytes,
         };

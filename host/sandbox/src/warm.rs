@@ -19,8 +19,6 @@ use crate::{
 
 /// How long the interpreter may take to import its modules.
 const WARM_TIME: Duration = Duration::from_secs(900);
-/// What a recorded clone runs. It stands for any cell, so that no job is favoured.
-const REHEARSAL: &str = "len(str(sum([1, 2.5]) * 2))";
 const RECORDINGS: usize = 3;
 /// A half-made snapshot this old was left by a process that was killed.
 const ABANDONED_AFTER: Duration = WARM_TIME.saturating_mul(4);
@@ -98,6 +96,7 @@ impl Template {
                 .collect(),
             user: root.user.clone(),
             preload: self.manifest.preload.clone(),
+            rehearsal: root.rehearsal.clone(),
             ..StartInterpreter::default()
         };
         let id = sandbox.next_id();
@@ -164,10 +163,7 @@ fn record(snapshot: &Snapshot, build: &Build<'_>) -> Result<WorkingSet> {
     };
     let once = || {
         let mut sandbox = snapshot.spawn(&options)?;
-        sandbox.start(&Job {
-            timeout: Some(WARM_TIME),
-            ..Job::code(REHEARSAL)
-        })?;
+        sandbox.start(&snapshot.rehearsal())?;
         await_success(&mut sandbox, build)?;
         Ok::<_, Error>(sandbox.monitor.working_set()?)
     };

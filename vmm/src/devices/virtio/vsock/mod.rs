@@ -3,6 +3,8 @@
 //! The host opens every connection, by handing the device one end of a socket pair, so a monitor
 //! never creates a socket. One connection can be *kept*: a snapshot saves its ports and credit,
 //! and each copy carries on with a socket of its own and no handshake. A copy resets the others.
+//!
+//! Nothing listens in a guest that is still booting, so connections wait for its first packet.
 
 mod connection;
 mod credit;
@@ -56,6 +58,7 @@ pub(crate) struct Vsock {
     events: OwnedFd,
     timer: OwnedFd,
     timer_armed: bool,
+    guest_has_spoken: bool,
     /// The socket for the connection that a snapshot kept.
     heir: Option<OwnedFd>,
 }
@@ -81,6 +84,7 @@ impl Vsock {
             events,
             timer,
             timer_armed: false,
+            guest_has_spoken: false,
             heir,
         })
     }
@@ -145,6 +149,7 @@ impl Vsock {
     fn take_from_guest(&mut self, packet: &Buffers) -> std::result::Result<(), Violation> {
         let mut header = Header::default();
         packet.read_at(0, header.as_mut_bytes())?;
+        self.guest_has_spoken = true;
         let Some(ports) = header.ports() else {
             return Ok(());
         };
@@ -213,7 +218,9 @@ impl Device for Vsock {
             from_guest.complete(chain, 0)?;
         }
         self.poll_host();
-        self.give_to_guest(to_guest)?;
+        if self.guest_has_spoken {
+            self.give_to_guest(to_guest)?;
+        }
 
         self.connections
             .retain(|_, connection| !connection.is_finished());
@@ -250,6 +257,7 @@ impl Device for Vsock {
         if state.resets.len() > MAX_PENDING_RESETS + MAX_CONNECTIONS {
             return Err(Error::InvalidState("too many vsock connections".into()));
         }
+        self.guest_has_spoken = true;
         self.resets = state.resets.into();
         self.next_port = state.next_port;
         match (state.kept, self.heir.take()) {

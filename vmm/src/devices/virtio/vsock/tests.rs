@@ -47,6 +47,8 @@ impl Guest {
         let host = guest.knock(true);
         guest.driver.start();
         guest.driver.offer(TO_GUEST, &[], &[30, 4066]);
+        assert!(guest.receive().is_none());
+        guest.send(op::RESET, 0, b"");
         guest.accept();
         (guest, host)
     }
