@@ -10,8 +10,8 @@ PROGRAMS := keiki keiki-launcher
 # Set here so that no setting of Cargo's can put the programs elsewhere.
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 BUILT := $(CARGO_TARGET_DIR)/x86_64-unknown-linux-gnu/release
-# Where rustup puts cargo, for a shell that was started before it did.
-export PATH := $(PATH):$(HOME)/.cargo/bin
+# Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
+export PATH := $(HOME)/.cargo/bin:$(PATH)
 
 .PHONY: all programs demo test lint install
 .NOTPARALLEL:

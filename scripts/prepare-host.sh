@@ -17,13 +17,20 @@ check_system() {
     [[ $(uname -m) == x86_64 ]] || fail "keiki runs on x86-64, and this machine is $(uname -m)"
 }
 
+# Said now, and not after minutes of compiling.
+check_kvm() {
+    [[ -c /dev/kvm && ! -w /dev/kvm && ${KEIKI_HOST-} != emulated ]] || return 0
+    grep -qwE 'vmx|svm' /proc/cpuinfo || return 0
+    fail "you have no permission to open /dev/kvm: run 'sudo usermod -aG $(stat -c %G /dev/kvm) \$USER' and log in again, or set KEIKI_HOST=emulated"
+}
+
 check_rust() {
     local wanted found
     wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
     found=$(cargo --version 2>/dev/null | cut -d ' ' -f 2) ||
         fail "keiki needs Rust $wanted or later: install it from https://rustup.rs"
     printf '%s\n' "$wanted" "$found" | sort --version-sort --check=silent ||
-        fail "keiki needs Rust $wanted or later, and this is $found: run 'rustup update'"
+        fail "keiki needs Rust $wanted or later, and this is $found: run 'rustup update', or see https://rustup.rs"
 }
 
 add_rust_linters() {
@@ -90,6 +97,7 @@ install_packages() {
 }
 
 check_system
+check_kvm
 check_rust
 check_space "${CARGO_TARGET_DIR:-target}" "$([[ $purpose == test ]] && echo 6 || echo 2)"
 check_space "${KEIKI_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/keiki}/cache" 4

@@ -72,16 +72,21 @@ pub fn build_stock(name: &str, cache_dir: &Path, job: &Job<'_>) -> Result<Image,
         build(recipe, workshop, job)
     })?;
 
-    let digest = directory.join(DIGEST_FILE);
+    let path = directory.join(IMAGE_FILE);
     let owned = |&(name, value): &(&str, &str)| (name.to_owned(), value.to_owned());
     Ok(Image {
-        path: directory.join(IMAGE_FILE),
-        sha256: fs::read_to_string(&digest).cannot("read", &digest)?,
+        sha256: sha256_of(&path).cannot("read the digest of", &path)?,
+        path,
         env: recipe.env.iter().map(owned).collect(),
         rehearsals: recipe.rehearsals.iter().map(owned).collect(),
         user: recipe::USER.to_owned(),
         preload: recipe.preload.iter().copied().map(str::to_owned).collect(),
     })
+}
+
+/// The SHA-256 that was recorded when `image` was built. One recipe need not give the same twice.
+pub fn sha256_of(image: &Path) -> std::io::Result<String> {
+    fs::read_to_string(image.with_file_name(DIGEST_FILE))
 }
 
 fn build(recipe: &Recipe, workshop: &Workshop, job: &Job<'_>) -> Result<(), Error> {

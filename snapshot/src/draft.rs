@@ -69,7 +69,11 @@ impl Draft {
 
     /// Adds the layer that was written to the file from [`Self::create_layer`].
     pub fn add_layer(&mut self, file: &File, layer: Layer) -> Result<()> {
-        let entry = seal(file, &layer).map_err(Error::io("write", &self.next_layer_path()))?;
+        let path = self.next_layer_path();
+        layer
+            .check(self.memory_map.pages)
+            .map_err(|problem| Error::damaged(&path, problem))?;
+        let entry = seal(file, &layer).map_err(Error::io("write", &path))?;
         self.record_layer(layer, entry);
         Ok(())
     }

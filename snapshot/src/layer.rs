@@ -55,6 +55,17 @@ impl Layer {
         Ok(Self { data, zero })
     }
 
+    /// Says what is wrong with a layer that came from outside, for a RAM of `pages` pages.
+    pub(crate) fn check(&self, pages: usize) -> Result<(), &'static str> {
+        if self.data.end().max(self.zero.end()) > pages {
+            return Err("reaches past the end of memory");
+        }
+        if !self.data.intersection(&self.zero).is_empty() {
+            return Err("has pages that are both data and zero");
+        }
+        Ok(())
+    }
+
     /// The size of the layer's file.
     pub(crate) fn file_size(&self) -> u64 {
         (self.data.end() * PAGE_SIZE) as u64

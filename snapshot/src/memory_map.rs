@@ -48,14 +48,8 @@ impl MemoryMap {
         if self.layers.len() > MAX_LAYERS {
             return Err("has too many layers");
         }
-        for Layer { data, zero } in &self.layers {
-            if data.end().max(zero.end()) > self.pages {
-                return Err("has a layer that reaches past the end of memory");
-            }
-            if !data.intersection(zero).is_empty() {
-                return Err("has pages that are both data and zero");
-            }
-        }
-        Ok(())
+        self.layers
+            .iter()
+            .try_for_each(|layer| layer.check(self.pages))
     }
 }

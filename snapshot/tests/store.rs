@@ -185,9 +185,9 @@ fn an_abandoned_or_refused_draft_leaves_nothing() {
     let mut draft = Draft::new(&path, 2).unwrap();
     let file = draft.create_layer().unwrap();
     let too_long = Layer::write(&file, &[1; 4 * PAGE_SIZE], &(0..4).into()).unwrap();
-    draft.add_layer(&file, too_long).unwrap();
-    let refused = draft.commit(b"", b"", &WorkingSet::default());
+    let refused = draft.add_layer(&file, too_long);
     assert!(matches!(refused, Err(Error::Damaged { .. })));
+    drop(draft);
     assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
 }
 

@@ -10,22 +10,26 @@ mod devices;
 mod error;
 mod fatal;
 mod host;
+mod jail;
 mod machine;
 mod memory;
 mod process;
 mod seccomp;
 mod state;
+mod statistics;
 mod threads;
 mod vcpu;
 mod x86;
 
 pub use devices::virtio::fs::WORKSPACE_TAG;
+pub use jail::Gap;
 pub use machine::{BootConfig, MAX_VCPUS, Stop};
 pub use memory::{MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
 pub use process::client::{Launcher, Monitor, Source, SpawnOptions, Workspace};
 pub use process::launcher::main as launcher_main;
-pub use process::messages::{Failure, FailureKind, Prefetch};
+pub use process::messages::{Failure, FailureKind, Place, Prefetch};
 pub use state::STATE_VERSION;
+pub use statistics::{Phase, Statistics};
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

@@ -17,9 +17,11 @@ use crate::devices::virtio::mmio::Transport;
 use crate::devices::{Backends, Devices};
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
+use crate::jail::landlock;
 use crate::memory::Memory;
 use crate::seccomp::{Filters, Role};
 use crate::state::{MachineState, Shape};
+use crate::statistics::counters;
 use crate::threads::Crew;
 use crate::vcpu::Vcpu;
 use crate::x86::vcpu_state::{VcpuState, set_cpuid};
@@ -168,8 +170,8 @@ impl Built {
     }
 
     pub(crate) fn restore(&self, state: &MachineState) -> Result<()> {
-        for (vcpu, saved) in self.vcpus.iter().zip(&state.vcpus) {
-            saved.restore(vcpu, self.machine.host)?;
+        for (id, (vcpu, saved)) in self.vcpus.iter().zip(&state.vcpus).enumerate() {
+            saved.restore(vcpu, self.machine.host, id == 0)?;
         }
         state.vm.restore(&self.machine.vm)?;
         self.machine.devices.restore(&state.devices)
@@ -185,26 +187,23 @@ impl Built {
     }
 
     /// Starts the threads. Each, the caller too, is under seccomp before the guest runs.
-    pub(crate) fn start(self, filters: &'static Filters) -> Result<Running> {
+    pub(crate) fn start(self, filters: &'static Filters, use_landlock: bool) -> Result<Running> {
         let machine = self.machine;
         let vcpus: Vec<_> = self.vcpus.into_iter().map(Vcpu::new).collect();
         let crew = Crew::new(filters, vcpus.len() + 1);
-        for (id, &vcpu) in vcpus.iter().enumerate() {
-            crew.spawn(
-                format!("vcpu{id}"),
-                Role::Vcpu,
-                || vcpu.claim(),
-                || {
-                    machine.stop(vcpu.run(&machine.devices));
-                },
-            )?;
-        }
         crew.spawn(
             "workspace".into(),
             Role::Fs,
             || {},
             || machine.serve_workspace(),
         )?;
+        if use_landlock {
+            landlock::confine(None, &[]).context("apply Landlock")?;
+        }
+        for (id, &vcpu) in vcpus.iter().enumerate() {
+            let work = || machine.stop(vcpu.run(&machine.devices));
+            crew.spawn(format!("vcpu{id}"), Role::Vcpu, || vcpu.claim(), work)?;
+        }
         crew.release()?;
         Ok(Running { machine, vcpus })
     }
@@ -225,6 +224,14 @@ impl Running {
 }
 
 impl Paused<'_> {
+    /// KVM's counts, summed over the vCPUs.
+    pub(crate) fn exits_and_faults(&self) -> Option<(u64, u64)> {
+        self.vcpus.iter().try_fold((0, 0), |sum, vcpu| {
+            let [exits, faults] = counters(vcpu, ["exits", "pf_taken"]).ok()?;
+            Some((sum.0 + exits, sum.1 + faults))
+        })
+    }
+
     /// Encodes the machine's state, and writes to `file` the memory that has changed or, if
     /// `whole`, all of it.
     #[expect(unsafe_code, reason = "only a paused machine's memory holds still")]

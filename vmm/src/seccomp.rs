@@ -17,6 +17,8 @@ use vmm_sys_util::ioctl::{_IOC_NONE, _IOC_READ, _IOC_WRITE, ioctl_expr};
 use self::Allow::{Any, Clear, OneOf};
 use crate::error::{Context, Result};
 use crate::fatal;
+use crate::jail::landlock;
+use crate::statistics::KVM_GET_STATS_FD;
 use crate::vcpu::KICK_SIGNAL;
 
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +48,7 @@ const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(_IOC_WRITE, 0x61);
 /// Raising an interrupt, and reading the machine's state. Nothing that changes it.
 const MAIN_IOCTLS: &[u64] = &[
     KVM_IRQ_LINE,
+    KVM_GET_STATS_FD,
     kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62), // KVM_GET_IRQCHIP
     kvm::<kvm_clock_data>(_IOC_READ, 0x7c),           // KVM_GET_CLOCK
     kvm::<kvm_regs>(_IOC_READ, 0x81),                 // KVM_GET_REGS
@@ -78,6 +81,7 @@ const EVERY_THREAD: &[Allow] = &[
 
 const MAIN: &[Allow] = &[
     OneOf(SYS_ioctl, 1, MAIN_IOCTLS),
+    Any(SYS_clock_gettime),
     Any(SYS_epoll_ctl),
     Any(SYS_epoll_pwait),
     Any(SYS_epoll_wait),
@@ -99,6 +103,7 @@ const VCPU: &[Allow] = &[
 /// The workspace's server adds its own.
 const FS: &[Allow] = &[
     OneOf(SYS_ioctl, 1, &[KVM_IRQ_LINE]),
+    Any(SYS_fstat),
     Any(SYS_read),
     Any(SYS_preadv),
     Any(SYS_pwritev),
@@ -115,7 +120,8 @@ impl Filters {
     pub(crate) fn compile() -> Result<Self> {
         // rustix finds the vDSO at its first use, with a call that no filter allows.
         let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-        let server = keiki_workspace::SYSCALLS.iter().copied().map(Any);
+        let server =
+            (keiki_workspace::SYSCALLS.iter().chain(&landlock::SYSCALLS)).map(|call| Any(*call));
         let fs: Vec<_> = FS.iter().copied().chain(server).collect();
         let compile = |own| compile(own).context("compile a seccomp filter");
         Ok(Self {

@@ -13,8 +13,8 @@ use crate::units::show_size;
 
 /// What building the kernel and the stock template takes at its peak.
 const BUILD_BYTES: u64 = 4 << 30;
-/// The programs that those builds run, and the Debian packages that hold them.
-const BUILD_TOOLS: [(&str, &str); 9] = [
+/// The programs and files that those builds need, and the Debian packages that hold them.
+const BUILD_TOOLS: [(&str, &str); 15] = [
     ("gcc", "gcc"),
     ("make", "make"),
     ("flex", "flex"),
@@ -24,6 +24,15 @@ const BUILD_TOOLS: [(&str, &str); 9] = [
     ("xz", "xz-utils"),
     ("mmdebstrap", "mmdebstrap"),
     ("mkfs.erofs", "erofs-utils"),
+    ("apt-get", "apt"),
+    ("gpg", "gpg"),
+    ("pip3", "python3-pip"),
+    ("newuidmap", "uidmap"),
+    ("/usr/include/gelf.h", "libelf-dev"),
+    (
+        "/usr/share/keyrings/debian-archive-keyring.gpg",
+        "debian-archive-keyring",
+    ),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,7 +105,10 @@ fn check_host(report: &mut Report, choice: Choice) {
         }
     }
     match placement {
-        Ok(Placement::Here) => check_kernel(report),
+        Ok(Placement::Here) => {
+            check_kernel(report);
+            check_jail(report);
+        }
         Ok(Placement::Emulate { .. }) => {
             let usage = |qemu: std::path::PathBuf| {
                 format!(
@@ -132,6 +144,23 @@ fn check_kernel(report: &mut Report) {
     );
     if verdict != Verdict::Good {
         report.fix("upgrade to Linux 6.11 or later");
+    }
+}
+
+fn check_jail(report: &mut Report) {
+    match Home::from_env().and_then(|home| home.jail_gaps()) {
+        Ok(gaps) if gaps.is_empty() => report.add(Verdict::Good, "jail", "every layer is there"),
+        Ok(gaps) => {
+            for gap in gaps {
+                report.add(
+                    Verdict::Warning,
+                    "jail",
+                    format_args!("no {}: {}", gap.layer, gap.reason),
+                );
+                report.fix(gap.fix);
+            }
+        }
+        Err(error) => report.add(Verdict::Problem, "jail", error),
     }
 }
 

@@ -5,14 +5,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use keiki_emulator::{Command, Emulator, Placement, shell_status};
-use keiki_sandbox::{Home, Machine};
+use keiki_emulator::{Clock, Command, Emulator, Placement, shell_status};
+use keiki_sandbox::{Gap, Home, Machine};
 
 use crate::signals::Signals;
 use crate::{notice, progress};
 
 /// What the emulated host needs for itself, its page cache and a workspace's changes.
-const SPARE_MIB: u64 = 3072;
+const SPARE_BYTES: u64 = 3 << 30;
 
 /// What the command needs inside.
 pub(crate) struct Needs<'a> {
@@ -21,6 +21,14 @@ pub(crate) struct Needs<'a> {
     /// A directory to write in, apart from the home.
     pub(crate) writable: Option<PathBuf>,
     pub(crate) env: Vec<(OsString, OsString)>,
+    pub(crate) emulation: Emulation,
+}
+
+#[derive(Default)]
+pub(crate) struct Emulation {
+    pub(crate) clock: Clock,
+    /// By default, enough for one machine.
+    pub(crate) memory_bytes: Option<u64>,
 }
 
 /// Runs the command in the emulated host if that is where it belongs, and returns its status.
@@ -42,6 +50,10 @@ pub(crate) fn delegate(
     })?;
     let mut command =
         Command::new(env::current_exe().context("cannot find keiki's own executable")?);
+    let Emulation {
+        clock,
+        memory_bytes,
+    } = needs.emulation;
     command.args = env::args_os().skip(1).collect();
     command.env.extend(needs.env);
     command.env.retain(|(name, _)| name != "KEIKI_HOME");
@@ -53,8 +65,22 @@ pub(crate) fn delegate(
         .into_iter()
         .chain([needs.home.path().into()])
         .collect();
-    command.memory_mib = ((needs.machine.memory_bytes >> 20) + SPARE_MIB).try_into()?;
+    command.memory_mib =
+        (memory_bytes.unwrap_or(needs.machine.memory_bytes.saturating_add(SPARE_BYTES)) >> 20)
+            .try_into()?;
+    command.clock = clock;
     Ok(Some(shell_status(emulator.run(&command)?)))
+}
+
+pub(crate) fn warn_of(gaps: &[Gap]) {
+    for Gap {
+        layer, reason, fix, ..
+    } in gaps
+    {
+        notice(format_args!(
+            "warning: the jail goes without {layer}: {reason}; to mend it, {fix}"
+        ));
+    }
 }
 
 /// The name of the host for JSON.

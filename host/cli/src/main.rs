@@ -1,7 +1,6 @@
 //! The `keiki` command.
 
-#![forbid(unsafe_code)]
-
+mod bench;
 mod doctor;
 mod host;
 mod progress;
@@ -45,6 +44,8 @@ enum Command {
     /// Build, list and remove templates
     #[command(subcommand)]
     Template(template::Command),
+    /// Measure boot, clone, exec and density, beside other monitors
+    Bench(Box<bench::Args>),
     /// Say what this host has and lacks, and how to mend it
     Doctor,
 }
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Run(args) => run::main(&args, cli.host, &mut signals),
         Command::Template(command) => template::main(&command, cli.host, &signals),
+        Command::Bench(args) => bench::main(&args, cli.host, &signals),
         Command::Doctor => doctor::main(cli.host),
     };
     // Whatever was interrupted has failed for that reason.

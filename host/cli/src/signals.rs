@@ -24,7 +24,10 @@ impl Signals {
     pub(crate) fn catch() -> io::Result<Self> {
         let (cancel, number) = (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
         let (bell, ringer) = UnixStream::pair()?;
-        for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+        for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM]
+            .into_iter()
+            .filter(|it| !is_ignored(*it))
+        {
             flag::register_conditional_shutdown(signal, 128 + signal, cancel.clone())?;
             flag::register_usize(signal, number.clone(), signal as usize)?;
             flag::register(signal, cancel.clone())?;
@@ -57,5 +60,16 @@ impl Signals {
         let signal = self.received().filter(|_| !self.passed_on)?;
         self.passed_on = true;
         Some(signal)
+    }
+}
+
+/// As under `nohup`, or in the background of a script.
+#[expect(unsafe_code, reason = "no dependency reads a signal's disposition")]
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new one the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
     }
 }

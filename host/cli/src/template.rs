@@ -7,7 +7,7 @@ use clap::Subcommand;
 use keiki_emulator::{Choice, choose};
 use keiki_sandbox::{Home, MAX_VCPUS, Recipe, Template};
 
-use crate::host::{self, Needs};
+use crate::host::{self, Emulation, Needs};
 use crate::signals::Signals;
 use crate::{notice, progress, units};
 
@@ -79,6 +79,7 @@ fn build(home: &Home, args: &BuildArgs, choice: Choice, signals: &Signals) -> Re
         machine: &template.machine(),
         writable: None,
         env: Vec::new(),
+        emulation: Emulation::default(),
     };
     if let Some(status) = host::delegate(&placement, needs, signals)? {
         return Ok(status);

@@ -9,7 +9,13 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 /// The modules to load. Those that they depend on come with them.
-pub(crate) const MODULES: [&str; 4] = ["virtio_mmio", "9pnet_virtio", "9p", "kvm_amd"];
+pub(crate) const MODULES: [&str; 5] = [
+    "virtio_mmio",
+    "9pnet_virtio",
+    "9p",
+    "kvm_amd",
+    "vhost_vsock",
+];
 
 /// The files of an unpacked package, by name, with `-` spelled `_` as the kernel does.
 pub(crate) struct Package(HashMap<String, PathBuf>);
@@ -167,6 +173,7 @@ mod tests {
             ("9p", "9pnet"),
             ("kvm", ""),
             ("kvm-amd", "kvm,9pnet"),
+            ("vhost_vsock", ""),
         ]);
         let names: Vec<_> = package
             .modules()
@@ -182,7 +189,8 @@ mod tests {
                 "9pnet_virtio",
                 "9p",
                 "kvm",
-                "kvm_amd"
+                "kvm_amd",
+                "vhost_vsock"
             ]
         );
     }

@@ -45,6 +45,7 @@ use crate::image::Image;
 pub use crate::inside::{is_inside, is_terminal, tsc_khz};
 pub use crate::kvm::{Extension, Flaw, Kvm, probe};
 pub use crate::qemu::find_qemu;
+pub use crate::tsc::INSTRUCTION_CLOCK_KHZ;
 
 /// All that it takes to boot the emulated host.
 #[derive(Debug)]

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// The rate on the instruction clock, where the counter counts nanoseconds.
-pub(crate) const INSTRUCTION_CLOCK_KHZ: u64 = 1_000_000;
+pub const INSTRUCTION_CLOCK_KHZ: u64 = 1_000_000;
 
 const MEASURING_TIME: Duration = Duration::from_millis(10);
 

@@ -1,8 +1,9 @@
-//! Booting a template from its kernel, which only its warm snapshot needs.
+//! Booting a template from its kernel.
 
 use std::fs::File;
 use std::io::{self, Cursor};
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -40,37 +41,61 @@ const DIRECTORY: u32 = 0o040_755;
 const EXECUTABLE: u32 = 0o100_755;
 const CHARACTER_DEVICE: u32 = 0o020_600;
 
-/// Boots `template`, and returns when its init has answered.
-pub(crate) fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<Sandbox> {
-    machine.check()?;
-    let path = machine.kernel.clone().unwrap_or_else(|| template.kernel());
-    let kernel = match machine.kernel {
-        Some(_) => File::open(&path).map_err(Error::file("open the kernel", &path))?,
-        None => template.open_part(&path)?,
-    };
+/// What any monitor needs to boot a template.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BootFiles {
+    /// The kernel.
+    pub kernel: PathBuf,
+    /// A cpio archive that holds keiki's init.
+    pub initramfs: Vec<u8>,
+    /// The kernel's parameters, for a machine with the root image as `/dev/pmem0`.
+    pub command_line: String,
+}
+
+impl Template {
+    /// What `machine` boots, apart from the root [image](Self::image).
+    pub fn boot_files(&self, machine: &Machine) -> Result<BootFiles> {
+        Ok(BootFiles {
+            kernel: machine.kernel.clone().unwrap_or_else(|| self.kernel()),
+            initramfs: initramfs().map_err(Error::system("pack the initramfs"))?,
+            command_line: format!("{COMMAND_LINE} {}", machine.kernel_args),
+        })
+    }
+
+    /// Boots a sandbox from its kernel, and returns when its init has answered. It can run commands,
+    /// but has no interpreter and no workspace. A clone of the [warm](Self::warm) snapshot has both.
+    pub fn boot(&self, machine: &Machine, build: &Build<'_>) -> Result<Sandbox> {
+        boot(self, machine, build)
+    }
+}
+
+fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<Sandbox> {
+    let BootFiles {
+        kernel: path,
+        initramfs,
+        command_line,
+    } = template.boot_files(machine)?;
+    let kernel = File::open(&path).map_err(Error::file("open the kernel", &path))?;
     let config = BootConfig {
         vcpus: machine.cpus,
         memory_bytes: machine.memory_bytes as usize,
-        command_line: format!(
-            "{COMMAND_LINE} keiki.workspace={WORKSPACE_TAG} {}",
-            machine.kernel_args
-        ),
-        initramfs: initramfs().map_err(Error::system("pack the initramfs"))?,
+        command_line: format!("keiki.workspace={WORKSPACE_TAG} {command_line}"),
+        initramfs,
         workspace_owner: WORKSPACE_OWNER,
     };
-    let (image, scratch) = (
-        template.open_part(&template.image())?,
-        template.home.scratch(),
-    );
+    let (home, root) = (&template.home, &template.manifest.root);
+    let pages = config.memory_bytes / PAGE_SIZE;
+    let source = Source::Boot(config, &kernel);
     let origin = Origin {
-        pages: config.memory_bytes / PAGE_SIZE,
         launcher: Launcher::start(
             &find_launcher()?,
-            &scratch,
-            &image,
-            Source::Boot(config, &kernel),
+            home.place(),
+            &root.open_image(home)?,
+            source,
         )?,
-        metadata: Metadata::new(template.manifest.root.clone()),
+        metadata: Metadata::new(root.clone()),
+        pages,
         stored: None,
         is_cache: false,
     };

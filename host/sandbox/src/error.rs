@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use keiki_vmm::{Failure, FailureKind};
 
 use crate::text::{last_lines, printable};
+use crate::{Captured, Outcome};
 
 /// The result of a call to this library.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A failure of keiki's own. A job that fails is an [`Outcome`](crate::Outcome) instead.
+/// A failure of keiki's own. A job that fails is an [`Outcome`] instead.
 ///
 /// Text that came from a guest has had its control characters escaped.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +29,16 @@ pub enum Error {
         /// The template.
         name: String,
         /// What is wrong with it.
+        problem: String,
+    },
+    /// The root image that a template or a snapshot was made with is gone.
+    #[error(
+        "the root image {path:?} {problem}; `keiki template build` makes a template usable again"
+    )]
+    Image {
+        /// Where it was.
+        path: PathBuf,
+        /// What has become of it.
         problem: String,
     },
     /// A warm snapshot could not be used. It is only a cache, so it has been removed.
@@ -101,6 +112,17 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn interpreter(outcome: Outcome, said: Captured) -> Self {
+        let ending = format!(
+            "it ended with status {} ({:?})",
+            outcome.status, outcome.reason
+        );
+        Self::Interpreter {
+            what: outcome.error.unwrap_or(ending),
+            output: said.bytes,
+        }
+    }
+
     pub(crate) fn file<E: Into<io::Error>>(
         action: &'static str,
         path: &Path,

@@ -3,6 +3,8 @@
 use std::env;
 use std::path::{self, Path, PathBuf};
 
+use keiki_vmm::{Gap, Launcher, Place};
+
 use crate::{Error, Result};
 
 const LAUNCHER: &str = "keiki-launcher";
@@ -49,6 +51,19 @@ impl Home {
 
     pub(crate) fn warm_snapshots(&self, template: &str) -> PathBuf {
         self.0.join("warm").join(template)
+    }
+
+    /// The layers of the jail that this host cannot provide, found by building one.
+    pub fn jail_gaps(&self) -> Result<Vec<Gap>> {
+        Ok(Launcher::probe(&find_launcher()?, self.place())?)
+    }
+
+    /// `$KEIKI_CGROUP` chooses the parent of the monitors' cgroups.
+    pub(crate) fn place(&self) -> Place {
+        Place {
+            scratch: self.scratch(),
+            cgroup: variable("KEIKI_CGROUP").and_then(|path| path::absolute(path).ok()),
+        }
     }
 
     /// Holds the changes to copied workspaces, for as long as their sandboxes live.

@@ -178,3 +178,26 @@ impl Output {
             .map(str::to_owned)
     }
 }
+
+/// Gathers one job's events into its [`Output`].
+#[derive(Default)]
+pub(crate) struct Collector([Captured; 3]);
+
+impl Collector {
+    pub(crate) fn take(&mut self, event: Event) -> Option<Output> {
+        match event {
+            Event::Output(_, stream, bytes) => self.0.get_mut(stream as usize)?.push(&bytes),
+            Event::InputRoom(_) => {}
+            Event::Finished(_, outcome) => {
+                let [stdout, stderr, results] = std::mem::take(&mut self.0);
+                return Some(Output {
+                    outcome,
+                    stdout,
+                    stderr,
+                    results,
+                });
+            }
+        }
+        None
+    }
+}

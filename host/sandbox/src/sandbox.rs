@@ -7,18 +7,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use keiki_protocol::{Exit, JobId, MIN_ENTROPY_BYTES, Request, Signal, Thaw};
 use keiki_snapshot::{Draft, MAX_LAYERS, WorkingSet};
-use keiki_vmm::Monitor;
+use keiki_vmm::{Monitor, Statistics, Workspace};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::output::Collector;
 use crate::session::{Answer, Broken, Session};
 use crate::snapshot::{Metadata, Origin};
-use crate::{
-    Captured, Error, Event, Job, Output, Prefetch, Program, Result, Stream, WorkspaceMode,
-};
+use crate::{Error, Event, Job, Output, Prefetch, Program, Result, WorkspaceMode};
 
 /// How long a guest may take to freeze.
 const FREEZE_TIME: Duration = Duration::from_secs(60);
-const ID_BYTES: usize = 8;
 
 /// What is particular to one sandbox.
 #[derive(Clone, Debug, Default)]
@@ -54,9 +52,8 @@ pub struct Sandbox {
 impl Sandbox {
     /// Takes over a guest that is frozen or has just booted.
     pub(crate) fn new(monitor: Monitor, session: Session, origin: Arc<Origin>) -> Result<Self> {
-        let id = u64::from_le_bytes(random::<ID_BYTES>()?);
         let mut sandbox = Self {
-            id: format!("{id:016x}"),
+            id: new_id()?,
             is_frozen_copy: true,
             last_job: origin.metadata.last_job,
             monitor,
@@ -135,21 +132,13 @@ impl Sandbox {
         if !self.session.is_tracking(id) {
             return Err(Error::Invalid(format!("there is no job {id} to wait for")));
         }
-        let [mut stdout, mut stderr, mut results] = <[Captured; 3]>::default();
+        let mut collector = Collector::default();
         loop {
-            match self.event(Some(id), None, &[])? {
-                Some(Event::Output(_, Stream::Stdout, bytes)) => stdout.push(&bytes),
-                Some(Event::Output(_, Stream::Stderr, bytes)) => stderr.push(&bytes),
-                Some(Event::Output(_, Stream::Results, bytes)) => results.push(&bytes),
-                Some(Event::Finished(_, outcome)) => {
-                    return Ok(Output {
-                        outcome,
-                        stdout,
-                        stderr,
-                        results,
-                    });
-                }
-                Some(Event::InputRoom(_)) | None => {}
+            if let Some(output) = self
+                .event(Some(id), None, &[])?
+                .and_then(|event| collector.take(event))
+            {
+                return Ok(output);
             }
         }
     }
@@ -200,16 +189,36 @@ impl Sandbox {
 
     /// Ends the machine. If it had stopped already, the monitor's reason is the better one.
     pub(crate) fn give_up(&mut self, what: &str) -> Error {
-        let console = match self.monitor.console() {
-            Ok(console) => console,
-            Err(failure) => return self.origin.explain(failure),
-        };
+        let console = self.monitor.console();
         self.monitor.kill();
-        self.ended = Some((what.into(), console.clone()));
-        Error::Crashed {
-            what: what.into(),
-            console,
-        }
+        let (what, console) = (
+            what.to_owned(),
+            match console {
+                Ok(console) => console,
+                Err(failure) => {
+                    let error = self.origin.explain(failure);
+                    self.ended = Some((error.to_string(), Vec::new()));
+                    return error;
+                }
+            },
+        );
+        self.ended = Some((what.clone(), console.clone()));
+        Error::Crashed { what, console }
+    }
+
+    /// Gives its workspace to a sandbox that has none. Returns false if only a new one can have it.
+    pub(crate) fn bind(&mut self, workspace: Workspace<'_>) -> Result<bool> {
+        Ok(self.origin.launcher.bind(&mut self.monitor, workspace)?)
+    }
+
+    pub(crate) fn is_alive(&mut self) -> bool {
+        self.monitor.console().is_ok()
+    }
+
+    /// What the machine has cost so far. It is paused for a moment.
+    pub fn statistics(&mut self) -> Result<Statistics> {
+        self.check_alive()?;
+        Ok(self.monitor.statistics()?)
     }
 
     fn check_alive(&self) -> Result<()> {
@@ -325,13 +334,7 @@ impl Sandbox {
     }
 
     fn thaw(&mut self, copy: bool) -> Result<()> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.session.tell(&Request::Thaw(Thaw {
-            unix_nanos: now.as_nanos() as u64,
-            entropy: random::<MIN_ENTROPY_BYTES>()?.into(),
-            sandbox_id: self.id.clone(),
-            copy,
-        }));
+        self.session.tell(&thaw_request(&self.id, copy)?);
         Ok(())
     }
 
@@ -340,6 +343,20 @@ impl Sandbox {
         self.monitor.kill();
         self.monitor.wait();
     }
+}
+
+pub(crate) fn new_id() -> Result<String> {
+    Ok(format!("{:016x}", u64::from_le_bytes(random()?)))
+}
+
+pub(crate) fn thaw_request(sandbox_id: &str, copy: bool) -> Result<Request<'static>> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Ok(Request::Thaw(Thaw {
+        unix_nanos: now.as_nanos() as u64,
+        entropy: random::<MIN_ENTROPY_BYTES>()?.into(),
+        sandbox_id: sandbox_id.into(),
+        copy,
+    }))
 }
 
 fn random<const BYTES: usize>() -> Result<[u8; BYTES]> {

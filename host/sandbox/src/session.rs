@@ -16,11 +16,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use crate::{Event, Outcome, Stream, printable};
+use crate::{Captured, Event, Outcome, Stream, printable};
 
 const WINDOW: usize = WINDOW_BYTES as usize;
 /// How long the host listens for a guest to report a timeout before it ends the machine itself.
 const GRACE: Duration = Duration::from_secs(5);
+/// And how much output it takes meanwhile: more than a guest can hold back for a job that has ended.
+const GRACE_BYTES: usize = Captured::MAX_BYTES + 8 * WINDOW;
 /// The most events that wait for the caller. Credit bounds their bytes, but not their number.
 const MAX_QUEUED_EVENTS: usize = 1 << 20;
 
@@ -49,6 +51,7 @@ struct JobState {
     /// What is left of [`GRACE`]. Only time spent listening counts, so that a slow caller does not
     /// turn a job that finished in time into one that did not.
     grace: Duration,
+    late_bytes: usize,
     input_room: usize,
     /// For each [`Stream`], the bytes received and those taken by the caller since the last credit.
     flows: [(usize, usize); 3],
@@ -111,6 +114,7 @@ impl Session {
             timeout,
             deadline: None,
             grace: GRACE,
+            late_bytes: 0,
             input_room: WINDOW,
             flows: Default::default(),
         };
@@ -141,7 +145,9 @@ impl Session {
 
     /// A job whose timeout the guest has failed to enforce.
     pub(crate) fn overdue(&self) -> Option<JobId> {
-        let is_overdue = |job: &JobState| !job.has_ended && job.grace.is_zero();
+        let is_overdue = |job: &JobState| {
+            !job.has_ended && (job.grace.is_zero() || job.late_bytes > GRACE_BYTES)
+        };
         self.jobs
             .iter()
             .find(|(_, job)| is_overdue(job))
@@ -301,7 +307,14 @@ impl Session {
     }
 
     fn take_output(&mut self, id: JobId, stream: Stream, bytes: &[u8]) -> Result<(), Broken> {
-        match self.running(id)?.flows.get_mut(stream as usize) {
+        let job = self.running(id)?;
+        if job
+            .deadline
+            .is_some_and(|deadline| deadline < Instant::now())
+        {
+            job.late_bytes += bytes.len();
+        }
+        match job.flows.get_mut(stream as usize) {
             Some((received, _)) if *received + bytes.len() <= WINDOW => *received += bytes.len(),
             _ => {
                 return Err(Broken::Protocol(

@@ -1,12 +1,11 @@
 //! A snapshot that is loaded and ready to be cloned.
 
-use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 
-use keiki_vmm::{Failure, Launcher, Source, SpawnOptions, Workspace};
+use keiki_vmm::{Failure, Gap, Launcher, Source, SpawnOptions, Workspace};
 use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
@@ -93,12 +92,10 @@ impl Snapshot {
     pub(crate) fn load(home: &Home, directory: &Path, is_cache: bool) -> Result<Self> {
         let stored = keiki_snapshot::Snapshot::open(directory)?;
         let metadata = Metadata::decode(stored.metadata())?;
-        let path = home.path().join(&metadata.root.image);
-        let image =
-            File::open(&path).map_err(Error::file("open the snapshot's root image", &path))?;
+        let image = metadata.root.open_image(home)?;
         let source = Source::Snapshot(&stored);
         Ok(Self(Arc::new(Origin {
-            launcher: Launcher::start(&find_launcher()?, &home.scratch(), &image, source)?,
+            launcher: Launcher::start(&find_launcher()?, home.place(), &image, source)?,
             metadata,
             pages: stored.memory_map().pages,
             stored: Some(stored),
@@ -112,6 +109,11 @@ impl Snapshot {
             .stored
             .as_ref()
             .map_or(Path::new(""), |stored| stored.directory())
+    }
+
+    /// The layers of the jail that this host cannot provide.
+    pub fn jail_gaps(&self) -> &[Gap] {
+        self.0.launcher.gaps()
     }
 
     /// The throwaway cell that stands for any first cell.
@@ -129,15 +131,25 @@ impl Snapshot {
     /// is reported by its first job.
     pub fn spawn(&self, options: &Options) -> Result<Sandbox> {
         let directory = options.open_workspace()?;
-        let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
-        let monitor = self.0.launcher.spawn(SpawnOptions {
-            kept_connection: Some(far.as_fd()),
+        self.spawn_with(SpawnOptions {
+            kept_connection: None,
             console: options.console.as_ref().map(|console| console.as_fd()),
-            workspace: Some(Workspace {
-                mode: options.workspace_mode,
-                directory: directory.as_ref().map(OwnedFd::as_fd),
-            }),
+            workspace: Some(options.workspace(&directory)),
             prefetch: options.prefetch,
+        })
+    }
+
+    /// Makes a sandbox that is to be [bound](Sandbox::bind) later.
+    pub(crate) fn spawn_unbound(&self) -> Result<Sandbox> {
+        self.spawn_with(SpawnOptions::default())
+    }
+
+    fn spawn_with(&self, options: SpawnOptions<'_>) -> Result<Sandbox> {
+        let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
+        let kept_connection = Some(far.as_fd());
+        let monitor = self.0.launcher.spawn(SpawnOptions {
+            kept_connection,
+            ..options
         })?;
         Sandbox::new(monitor, Session::new(near), self.0.clone())
     }
@@ -149,7 +161,14 @@ impl Options {
         self.open_workspace().map(drop)
     }
 
-    fn open_workspace(&self) -> Result<Option<OwnedFd>> {
+    pub(crate) fn workspace<'a>(&self, opened: &'a Option<OwnedFd>) -> Workspace<'a> {
+        Workspace {
+            mode: self.workspace_mode,
+            directory: opened.as_ref().map(OwnedFd::as_fd),
+        }
+    }
+
+    pub(crate) fn open_workspace(&self) -> Result<Option<OwnedFd>> {
         let Some(path) = &self.workspace else {
             return match self.workspace_mode {
                 WorkspaceMode::Copy => Ok(None),

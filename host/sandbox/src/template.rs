@@ -53,6 +53,20 @@ pub(crate) struct Root {
     pub(crate) rehearsal: String,
 }
 
+impl Root {
+    /// Opens the image, unless other bytes have taken its place: a saved guest has cached some.
+    pub(crate) fn open_image(&self, home: &Home) -> Result<File> {
+        let path = home.path().join(&self.image);
+        let problem =
+            match keiki_rootfs::sha256_of(&path).and_then(|sum| Ok((sum, File::open(&path)?))) {
+                Ok((sum, file)) if sum == self.sha256 => return Ok(file),
+                Ok(_) => "has been rebuilt since this was made with it".into(),
+                Err(error) => format!("cannot be opened ({error})"),
+            };
+        Err(Error::Image { path, problem })
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Manifest {
     version: u32,
@@ -223,6 +237,11 @@ impl Template {
         self.home.path().join(&self.manifest.root.image)
     }
 
+    /// The SHA-256 of the root image, in hexadecimal.
+    pub fn image_sha256(&self) -> &str {
+        &self.manifest.root.sha256
+    }
+
     /// keiki's own kernel, which the template boots unless a [`Machine`] names another.
     pub fn kernel(&self) -> PathBuf {
         self.home.path().join(&self.manifest.kernel)
@@ -236,14 +255,6 @@ impl Template {
     /// The machine that its sandboxes get by default.
     pub fn machine(&self) -> Machine {
         machine(self.manifest.cpus, self.manifest.memory_bytes)
-    }
-
-    /// Opens one of the template's own files.
-    pub(crate) fn open_part(&self, path: &Path) -> Result<File> {
-        File::open(path).map_err(|error| Error::DamagedTemplate {
-            name: self.name.clone(),
-            problem: format!("cannot open {path:?} ({error})"),
-        })
     }
 }
 

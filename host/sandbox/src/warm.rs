@@ -6,10 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use keiki_protocol::{Request, StartInterpreter};
+use keiki_protocol::{JobId, Request, StartInterpreter};
 use keiki_snapshot::{Draft, WorkingSet};
 
-use crate::boot::{CANCEL_TIME, boot};
+use crate::boot::CANCEL_TIME;
 use crate::snapshot::Metadata;
 use crate::template::remove_tree;
 use crate::{
@@ -20,7 +20,8 @@ use crate::{
 /// How long the interpreter may take to import its modules.
 const WARM_TIME: Duration = Duration::from_secs(900);
 const RECORDINGS: usize = 3;
-/// A half-made snapshot this old was left by a process that was killed.
+/// Emulated hosts do not see each other's locks, so there only age shows that a half-made snapshot
+/// was left by a process that was killed.
 const ABANDONED_AFTER: Duration = WARM_TIME.saturating_mul(4);
 
 impl Template {
@@ -34,7 +35,6 @@ impl Template {
             Err(error @ Error::Snapshot(keiki_snapshot::Error::Damaged { .. })) => {
                 return Err(discard(&path, error));
             }
-            Err(Error::File { path, .. }) if path == self.image() => drop(self.open_part(&path)?),
             opened => return opened,
         }
 
@@ -84,8 +84,18 @@ impl Template {
 
     fn freeze(&self, machine: &Machine, path: &Path, build: &Build<'_>) -> Result<()> {
         build.step("booting the template");
-        let mut sandbox = boot(self, machine, build)?;
+        machine.check()?;
+        let mut sandbox = self.boot(machine, build)?;
         build.step("warming the interpreter");
+        let id = sandbox.next_id();
+        sandbox.submit(id, &self.start_request(id), true, Some(WARM_TIME))?;
+        await_success(&mut sandbox, build)?;
+        sandbox.run(&first_command())?;
+        build.step("saving the warm snapshot");
+        sandbox.save(path)
+    }
+
+    pub(crate) fn start_request(&self, id: JobId) -> Request<'static> {
         let root = &self.manifest.root;
         let start = StartInterpreter {
             argv: vec![b"python3".to_vec()],
@@ -99,18 +109,7 @@ impl Template {
             rehearsal: root.rehearsal.clone(),
             ..StartInterpreter::default()
         };
-        let id = sandbox.next_id();
-        sandbox.submit(
-            id,
-            &Request::StartInterpreter(id, start),
-            true,
-            Some(WARM_TIME),
-        )?;
-        await_success(&mut sandbox, build)?;
-        // The first command fills caches that every later one uses.
-        sandbox.run(&Job::command(["true"]))?;
-        build.step("saving the warm snapshot");
-        sandbox.save(path)
+        Request::StartInterpreter(id, start)
     }
 
     fn publish(&self, unrecorded: &Path, path: &Path, working_set: &WorkingSet) -> Result<()> {
@@ -128,6 +127,11 @@ impl Template {
     }
 }
 
+/// Fills caches that every later command uses.
+pub(crate) fn first_command() -> Job {
+    Job::command(["true"])
+}
+
 /// Removes a warm snapshot that has failed with `error`.
 pub(crate) fn discard(path: &Path, error: Error) -> Error {
     remove_tree(path).map_or_else(|stuck| stuck, |()| Error::Discarded(Box::new(error)))
@@ -141,16 +145,7 @@ fn await_success(sandbox: &mut Sandbox, build: &Build<'_>) -> Result<()> {
         match sandbox.next_event(Some(Instant::now() + CANCEL_TIME), &[])? {
             Some(Event::Output(_, _, bytes)) => said.push(&bytes),
             Some(Event::Finished(_, outcome)) if outcome.status == 0 => return Ok(()),
-            Some(Event::Finished(_, outcome)) => {
-                let ending = format!(
-                    "it ended with status {} ({:?})",
-                    outcome.status, outcome.reason
-                );
-                return Err(Error::Interpreter {
-                    what: outcome.error.unwrap_or(ending),
-                    output: said.bytes,
-                });
-            }
+            Some(Event::Finished(_, outcome)) => return Err(Error::interpreter(outcome, said)),
             _ => {}
         }
     }
@@ -188,7 +183,8 @@ fn sweep(store: &Path) {
     let is_abandoned = |entry: &fs::DirEntry| {
         let age = entry.metadata().and_then(|metadata| metadata.modified());
         entry.file_name().as_encoded_bytes().starts_with(b".")
-            && age.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
+            && (!keiki_emulator::is_inside()
+                || age.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)))
     };
     let entries = fs::read_dir(store).into_iter().flatten().flatten();
     let abandoned: Vec<PathBuf> = entries

@@ -83,6 +83,14 @@ impl Memory {
         &self.guest
     }
 
+    pub(crate) fn ram_bytes(&self) -> usize {
+        self.ram.len()
+    }
+
+    pub(crate) fn private_pages(&self, pagemap: &File) -> Result<usize> {
+        Ok(Pages::of(&self.ram, pagemap)?.exclusive.len())
+    }
+
     pub(crate) fn image_start(&self) -> GuestAddress {
         layout::image_start(self.ram.len())
     }

@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -71,21 +72,39 @@ impl Channel {
 
     /// Waits for a message. The end of the stream is `UnexpectedEof`.
     pub(super) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Rights)> {
+        self.receive_within(None)
+    }
+
+    /// Gives up with `WouldBlock` on a message that is still trickling in after `time`. The socket's
+    /// own timeout bounds each read.
+    pub(super) fn receive_within<T: DeserializeOwned>(
+        &self,
+        time: Option<Duration>,
+    ) -> io::Result<(T, Rights)> {
+        let deadline = time.map(|time| Instant::now() + time);
         let mut fds = Vec::new();
         let mut length = [0; LENGTH_BYTES];
-        self.fill(&mut length, &mut fds)?;
+        self.fill(&mut length, &mut fds, deadline)?;
         let length = u32::from_le_bytes(length) as usize;
         if length > MAX_MESSAGE_BYTES {
             return Err(io::Error::other("a message is too long"));
         }
         let mut body = vec![0; length];
-        self.fill(&mut body, &mut fds)?;
+        self.fill(&mut body, &mut fds, deadline)?;
         let message = postcard::from_bytes(&body).map_err(io::Error::other)?;
         Ok((message, Rights(fds.into_iter())))
     }
 
-    fn fill(&self, mut bytes: &mut [u8], fds: &mut Vec<OwnedFd>) -> io::Result<()> {
+    fn fill(
+        &self,
+        mut bytes: &mut [u8],
+        fds: &mut Vec<OwnedFd>,
+        deadline: Option<Instant>,
+    ) -> io::Result<()> {
         while !bytes.is_empty() {
+            if deadline.is_some_and(|deadline| deadline < Instant::now()) {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
             let mut space = [MaybeUninit::uninit(); RIGHTS_BYTES];
             let mut rights = RecvAncillaryBuffer::new(&mut space);
             let flags = RecvFlags::CMSG_CLOEXEC;

@@ -5,23 +5,22 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use keiki_snapshot::{Layer, Snapshot, WorkingSet};
 use keiki_workspace::Mode;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, pidfd_send_signal};
-use serde::de::DeserializeOwned;
 
-use super::channel::{Channel, Rights};
+use super::attach::Attacher;
+use super::channel::Channel;
+use super::helper::Helper;
 use super::messages::{
-    Bind, Failure, FailureKind, Origin, Prefetch, RELEASE, Reply, Request, Setup, Spawn,
+    Bind, Failure, FailureKind, Origin, Place, Prefetch, RELEASE, Reply, Request, Spawn, Task,
 };
 use crate::error::Context;
-use crate::threads::lock;
-use crate::{BootConfig, Stop};
+use crate::jail::Layers;
+use crate::{BootConfig, Gap, Statistics, Stop};
 
 type Result<T> = std::result::Result<T, Failure>;
 
@@ -29,6 +28,8 @@ type Result<T> = std::result::Result<T, Failure>;
 const ANSWER_TIME: Duration = Duration::from_secs(20);
 /// How long it may take to write out or scan a machine's memory.
 const SAVE_TIME: Duration = Duration::from_secs(1800);
+
+const NONSENSE: &str = "the monitor's answer makes no sense";
 
 /// What a launcher makes its machines from.
 pub enum Source<'a> {
@@ -54,36 +55,37 @@ pub struct SpawnOptions<'a> {
     pub kept_connection: Option<BorrowedFd<'a>>,
     /// Gets the serial console's output. The guest waits while it is full.
     pub console: Option<BorrowedFd<'a>>,
-    /// Without one, the workspace stays empty and uncached, as a template needs it.
+    /// Without one, the workspace is empty and uncached until [`Launcher::bind`].
     pub workspace: Option<Workspace<'a>>,
     /// What to do about the snapshot's working set.
     pub prefetch: Prefetch,
 }
 
+impl Workspace<'_> {
+    fn message(&self) -> Bind {
+        Bind {
+            mode: self.mode,
+            directory: self.directory.is_some(),
+        }
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.mode != Mode::WriteThrough
+    }
+}
+
 /// A launcher process. It exits once this is dropped and its last monitor has gone.
 #[derive(Debug)]
 pub struct Launcher {
-    channel: Mutex<Channel>,
-    child: Option<Child>,
+    process: Helper,
+    attacher: Attacher,
 }
 
 impl Launcher {
     /// Starts `program`, whose `main` is [`launcher_main`](crate::launcher_main). Its machines have
-    /// `image` as their root, and keep their workspaces' changes under `scratch`.
-    pub fn start(program: &Path, scratch: &Path, image: &File, source: Source<'_>) -> Result<Self> {
-        let (near, far) = UnixStream::pair().context("create a socket pair")?;
-        let child = Command::new(program)
-            .env_clear()
-            .stdin(OwnedFd::from(far))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .map_err(|error| Failure::other(format!("cannot start {program:?}: {error}")))?;
-        let launcher = Self {
-            channel: Mutex::new(Channel(near)),
-            child: Some(child),
-        };
-
+    /// `image` as their root.
+    pub fn start(program: &Path, place: Place, image: &File, source: Source<'_>) -> Result<Self> {
+        let process = Helper::start(program)?;
         let mut files = vec![image.as_fd()];
         let origin = match source {
             Source::Boot(config, kernel) => {
@@ -99,67 +101,79 @@ impl Launcher {
                 }
             }
         };
-        let setup = Setup {
-            release: RELEASE.into(),
-            scratch: scratch.to_owned(),
-            origin,
-        };
-        launcher.ask::<()>(&setup, &files)?;
-        Ok(launcher)
+        let release = RELEASE.into();
+        let (layers, _) = process.ask(
+            &Task::Launch {
+                release,
+                place,
+                origin,
+            },
+            &files,
+        )?;
+        let attacher = Attacher::new(program.to_owned(), layers);
+        Ok(Self { process, attacher })
+    }
+
+    /// The layers of the jail that a launcher would go without. This needs no KVM.
+    pub fn probe(program: &Path, place: Place) -> Result<Vec<Gap>> {
+        let (layers, _): (Layers, _) = Helper::start(program)?.ask(&Task::Probe(place), &[])?;
+        Ok(layers.gaps)
+    }
+
+    /// The layers of the jail that this launcher's monitors go without.
+    pub fn gaps(&self) -> &[Gap] {
+        &self.attacher.layers.gaps
     }
 
     /// Forks a monitor, and returns while that is still building its machine.
     pub fn spawn(&self, options: SpawnOptions<'_>) -> Result<Monitor> {
         let (near, far) = UnixStream::pair().context("create a socket pair")?;
-        let directory = options.workspace.and_then(|workspace| workspace.directory);
+        let attach =
+            |it: Workspace<'_>| Some(self.attacher.for_new(it.directory?, it.is_read_only()));
+        let (mount, files_as) = options.workspace.and_then(attach).transpose()?.unzip();
+        let spawn = Spawn {
+            kept_connection: options.kept_connection.is_some(),
+            console: options.console.is_some(),
+            workspace: options.workspace.as_ref().map(Workspace::message),
+            files_as,
+            prefetch: options.prefetch,
+        };
+        let mount = mount.as_ref().map(OwnedFd::as_fd);
         let fds = [
             Some(far.as_fd()),
             options.kept_connection,
             options.console,
-            directory,
+            mount,
         ];
-        let spawn = Spawn {
-            kept_connection: options.kept_connection.is_some(),
-            console: options.console.is_some(),
-            workspace: options.workspace.map(|workspace| Bind {
-                mode: workspace.mode,
-                directory: directory.is_some(),
-            }),
-            prefetch: options.prefetch,
-        };
-        let (pid, mut rights) = self.ask(&spawn, &fds.into_iter().flatten().collect::<Vec<_>>())?;
+        let (pid, mut rights) = self
+            .process
+            .ask(&spawn, &Vec::from_iter(fds.into_iter().flatten()))?;
         Ok(Monitor {
             channel: Channel(near),
             pid,
             pidfd: rights.take().context("receive a pidfd")?,
+            patience: None,
             ended: None,
         })
     }
 
-    fn ask<T: DeserializeOwned>(
-        &self,
-        message: &impl serde::Serialize,
-        fds: &[BorrowedFd<'_>],
-    ) -> Result<(T, Rights)> {
-        let channel = lock(&self.channel);
-        // A launcher that has failed may have said why before it went.
-        let sent = channel.send(message, fds);
-        if sent
-            .as_ref()
-            .is_err_and(|error| error.kind() != io::ErrorKind::BrokenPipe)
-        {
-            sent.context("reach the launcher")?;
-        }
-        let (answer, rights): (Result<T>, _) = channel.receive().context("reach the launcher")?;
-        Ok((answer?, rights))
-    }
-}
-
-impl Drop for Launcher {
-    fn drop(&mut self) {
-        // It outlives its monitors' teardown, which is nothing for a caller to wait for.
-        if let Some(mut child) = self.child.take() {
-            let _ = std::thread::Builder::new().spawn(move || child.wait());
+    /// Gives a workspace to a `monitor` that was spawned without one.
+    ///
+    /// Returns false, and leaves the monitor as it was, if it takes a new one to serve this
+    /// directory: when root's monitors cannot get an id-mapped mount of it.
+    pub fn bind(&self, monitor: &mut Monitor, workspace: Workspace<'_>) -> Result<bool> {
+        let attach = |directory| {
+            self.attacher
+                .for_running(directory, workspace.is_read_only())
+        };
+        let mount = match workspace.directory.map(attach).transpose()? {
+            Some(None) => return Ok(false),
+            mount => mount.flatten(),
+        };
+        let fds = Vec::from_iter(mount.as_ref().map(OwnedFd::as_fd));
+        match monitor.ask(&Request::Bind(workspace.message()), &fds, ANSWER_TIME)? {
+            Reply::Done => Ok(true),
+            _ => Err(nonsense()),
         }
     }
 }
@@ -170,6 +184,8 @@ pub struct Monitor {
     channel: Channel,
     pid: i32,
     pidfd: OwnedFd,
+    /// The timeout that the channel has.
+    patience: Option<Duration>,
     ended: Option<Failure>,
 }
 
@@ -213,12 +229,7 @@ impl Monitor {
     /// Pauses the machine, writes a layer of its memory to `file`, and lets it go on. Returns its
     /// state and the layer, which holds what has changed or, if `whole`, everything.
     pub fn save(&mut self, file: &File, whole: bool) -> Result<(Vec<u8>, Layer)> {
-        let pagemap = self.pagemap()?;
-        match self.ask(
-            &Request::Save { whole },
-            &[file.as_fd(), pagemap.as_fd()],
-            SAVE_TIME,
-        )? {
+        match self.ask(&Request::Save { whole }, &[file.as_fd()], SAVE_TIME)? {
             Reply::Saved { state, layer } => Ok((state, layer)),
             _ => Err(nonsense()),
         }
@@ -226,9 +237,16 @@ impl Monitor {
 
     /// The pages that a machine started with [`Prefetch::Record`] has touched.
     pub fn working_set(&mut self) -> Result<WorkingSet> {
-        let pagemap = self.pagemap()?;
-        match self.ask(&Request::WorkingSet, &[pagemap.as_fd()], SAVE_TIME)? {
+        match self.ask(&Request::WorkingSet, &[], SAVE_TIME)? {
             Reply::WorkingSet(set) => Ok(set),
+            _ => Err(nonsense()),
+        }
+    }
+
+    /// What the machine has cost so far. It is paused for a moment.
+    pub fn statistics(&mut self) -> Result<Statistics> {
+        match self.ask(&Request::Statistics, &[], SAVE_TIME)? {
+            Reply::Statistics(statistics) => Ok(statistics),
             _ => Err(nonsense()),
         }
     }
@@ -245,23 +263,21 @@ impl Monitor {
         let _ = rustix::io::retry_on_intr(|| poll(&mut exit, None));
     }
 
-    /// The monitor cannot open this itself, and so pays nothing for it until it is saved.
-    fn pagemap(&mut self) -> Result<File> {
-        let opened = File::open(format!("/proc/{}/pagemap", self.pid));
-        // An answer shows that the id was still the monitor's.
-        self.console()?;
-        Ok(opened.context("open the monitor's page map")?)
-    }
-
     fn ask(&mut self, request: &Request, fds: &[BorrowedFd<'_>], time: Duration) -> Result<Reply> {
         if let Some(failure) = &self.ended {
             return Err(failure.clone());
         }
         let socket = &self.channel.0;
-        let _ = (socket.set_read_timeout(Some(time))).and(socket.set_write_timeout(Some(time)));
+        if self.patience.replace(time) != Some(time) {
+            let _ = (socket.set_read_timeout(Some(time))).and(socket.set_write_timeout(Some(time)));
+        }
         // A monitor that has gone may have said why before it went.
         let _ = self.channel.send(request, fds);
-        let failure = match self.channel.receive().map(|(reply, _)| reply) {
+        let failure = match self
+            .channel
+            .receive_within(Some(time))
+            .map(|(reply, _)| reply)
+        {
             Ok(Reply::Refused(failure)) => return Err(failure),
             Ok(Reply::Failed(failure)) => failure,
             Ok(Reply::Died(message)) => Failure::other(message),
@@ -275,7 +291,7 @@ impl Monitor {
             Ok(reply) => return Ok(reply),
             Err(error) => Failure::other(match error.kind() {
                 io::ErrorKind::WouldBlock => "the monitor does not answer",
-                io::ErrorKind::Other => return Err(nonsense()),
+                io::ErrorKind::Other => NONSENSE,
                 _ => "the monitor was killed",
             }),
         };
@@ -291,5 +307,5 @@ impl Drop for Monitor {
 }
 
 fn nonsense() -> Failure {
-    Failure::other("the monitor's answer makes no sense")
+    Failure::other(NONSENSE)
 }

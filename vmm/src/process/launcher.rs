@@ -1,27 +1,27 @@
 //! The launcher: does once all that does not differ between machines, and then forks.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::ExitCode;
 
 use keiki_snapshot::WorkingSet;
-use keiki_workspace::Binding;
 use kvm_ioctls::Kvm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::FileType;
 use rustix::io::retry_on_intr;
-use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, WaitOptions};
+use rustix::process::{self, WaitOptions};
+use serde::Serialize;
 
 use super::channel::{Channel, Rights};
-use super::messages::{Failure, Origin, RELEASE, Setup, Spawn};
+use super::messages::{Failure, Origin, Place, RELEASE, Spawn, Task};
 use super::monitor::{self, Assignment, Plan, Start};
-use super::{scratch, sys};
+use super::sys;
 use crate::devices::Backends;
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
+use crate::jail::{Cell, Jail, Keys, Size, mounts};
 use crate::memory::Memory;
 use crate::seccomp::Filters;
 use crate::state::MachineState;
@@ -31,9 +31,9 @@ use crate::{fatal, vcpu};
 struct Launcher {
     owner: Channel,
     exits: OwnedFd,
-    scratch_root: PathBuf,
-    /// Each live monitor's scratch directory.
-    monitors: HashMap<Pid, PathBuf>,
+    jail: Jail,
+    /// By process id.
+    monitors: BTreeMap<i32, Cell>,
 }
 
 /// The whole of the launcher's executable, whose standard input is a socket from its owner.
@@ -50,60 +50,90 @@ pub unsafe fn main() -> ExitCode {
     }
     // SAFETY: by the caller's promise.
     let owner = Channel(unsafe { sys::take_standard_input() }.into());
-    let (plan, exits, scratch_root) = match set_up(&owner) {
-        Ok(parts) => parts,
-        Err(error) => {
-            let _ = owner.send(&Err::<(), Failure>(error.into()), &[]);
-            return ExitCode::FAILURE;
-        }
-    };
-    let _ = owner.send(&Ok::<(), Failure>(()), &[]);
-    let mut launcher = Launcher {
-        owner,
-        exits,
-        scratch_root,
-        monitors: HashMap::new(),
-    };
-    while let Ok((spawn, rights)) = launcher.next_request() {
-        // SAFETY: the launcher starts no thread.
-        match unsafe { launcher.spawn(spawn, rights) } {
-            Ok(Some(assignment)) => launcher.become_monitor(plan, assignment),
-            Ok(None) => {}
-            Err(error) => drop(launcher.owner.send(&Err::<i32, Failure>(error.into()), &[])),
+    // The terminal's signals are for the owner, whose exit then ends everything in order.
+    let _ = process::setsid();
+    match obey(&owner) {
+        Ok(None) => {}
+        Err(error) => refuse(&owner, error),
+        Ok(Some((plan, jail, exits))) => {
+            let monitors = BTreeMap::new();
+            // SAFETY: nothing has started a thread.
+            unsafe {
+                Launcher {
+                    owner,
+                    exits,
+                    jail,
+                    monitors,
+                }
+                .serve(plan)
+            };
         }
     }
-    launcher.finish();
     ExitCode::SUCCESS
 }
 
-fn set_up(owner: &Channel) -> Result<(Plan, OwnedFd, PathBuf)> {
-    // The terminal's signals are for the owner, whose exit then ends everything in order.
-    let _ = process::setsid();
+fn grant(owner: &Channel, answer: impl Serialize, fds: &[BorrowedFd<'_>]) {
+    // An owner that has gone is noticed at the next read.
+    let _ = owner.send(&Ok::<_, Failure>(answer), fds);
+}
+
+fn refuse(owner: &Channel, error: Error) {
+    let _ = owner.send(&Err::<(), Failure>(error.into()), &[]);
+}
+
+/// Does the first message's task. If that is to launch, returns all that is needed for it.
+fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
+    let (task, mut rights) = owner.receive().context("read the launcher's task")?;
+    match task {
+        Task::Launch {
+            release,
+            place,
+            origin,
+        } => {
+            if release != RELEASE {
+                return Err(Error::Config(format!(
+                    "keiki-launcher is version {RELEASE}, and keiki is {release}; install them together"
+                )));
+            }
+            let exits = sys::watch_children().context("watch for monitors' exits")?;
+            let (plan, size) = plan(origin, rights)?;
+            let jail = Jail::build(&place.scratch, place.cgroup, size)?;
+            grant(owner, &jail.layers, &[]);
+            return Ok(Some((plan, jail, exits)));
+        }
+        Task::Probe(Place { scratch, cgroup }) => {
+            grant(
+                owner,
+                &Jail::build(&scratch, cgroup, Size::default())?.layers,
+                &[],
+            );
+        }
+        Task::Detach { read_only } => {
+            let mount = (rights.take::<OwnedFd>())
+                .and_then(|directory| mounts::detach_unprivileged(directory.as_fd(), read_only));
+            grant(owner, (), &[mount.context("mount the workspace")?.as_fd()]);
+        }
+        Task::HoldUserNamespace => {
+            mounts::enter_user_namespace().context("create a user namespace")?;
+            grant(owner, (), &[]);
+            let _ = owner.receive::<()>();
+        }
+    }
+    Ok(None)
+}
+
+fn plan(origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
     sys::use_one_arena();
-    let no_core = Rlimit {
-        current: Some(0),
-        maximum: Some(0),
-    };
-    process::setrlimit(Resource::Core, no_core).context("turn off core dumps")?;
-    let exits = sys::watch_children().context("watch for monitors' exits")?;
     fatal::catch()?;
     vcpu::catch_kicks()?;
-
     let kvm = Kvm::new().context("open /dev/kvm")?;
     let host = Host::probe(&kvm)?;
-    let filters = Filters::compile()?;
 
-    let (setup, mut rights): (Setup, _) = owner.receive().context("read the launcher's setup")?;
-    if setup.release != RELEASE {
-        return Err(Error::Config(format!(
-            "keiki-launcher is version {RELEASE}, and keiki is {}; install them together",
-            setup.release
-        )));
-    }
     let mut file = || rights.take::<File>().context("receive a file");
     let image = file()?;
-    let (memory, start, working_set) = match setup.origin {
+    let (vcpus, memory, start, working_set) = match origin {
         Origin::Boot(config) => (
+            config.vcpus,
             Memory::new(config.memory_bytes, &image)?,
             Start::Boot(config, file()?),
             WorkingSet::default(),
@@ -118,21 +148,72 @@ fn set_up(owner: &Channel) -> Result<(Plan, OwnedFd, PathBuf)> {
             let layers: Vec<_> =
                 (memory_map.layers.iter().map(|_| file())).collect::<Result<_>>()?;
             let memory = Memory::layered(&memory_map, &layers, &image)?;
-            (memory, Start::Restore(Box::new(state)), working_set)
+            (
+                state.shape.vcpus,
+                memory,
+                Start::Restore(Box::new(state)),
+                working_set,
+            )
         }
+    };
+    let size = Size {
+        vcpus,
+        memory_bytes: memory.ram_bytes(),
     };
     let plan = Plan {
         kvm,
         host: Box::leak(Box::new(host)),
-        filters: Box::leak(Box::new(filters)),
+        filters: Box::leak(Box::new(Filters::compile()?)),
         memory: Box::leak(Box::new(memory)),
         working_set: Box::leak(Box::new(working_set)),
         start,
     };
-    Ok((plan, exits, setup.scratch))
+    Ok((plan, size))
 }
 
 impl Launcher {
+    /// Forks monitors until the owner goes. Then it stays until the last of them has gone too, so
+    /// that nothing is left even of an owner that was killed.
+    ///
+    /// # Safety
+    ///
+    /// The process must have one thread.
+    #[expect(unsafe_code, reason = "forks")]
+    unsafe fn serve(mut self, plan: Plan) {
+        while let Ok((spawn, rights)) = self.next_request() {
+            let (cell, keys) = match self.jail.prepare(spawn.files_as) {
+                Ok(prepared) => prepared,
+                Err(error) => {
+                    refuse(&self.owner, error);
+                    continue;
+                }
+            };
+            let forked = assign(spawn, rights, keys)
+                .context("start a monitor")
+                .and_then(|assignment| {
+                    // SAFETY: by the caller's promise.
+                    Ok((unsafe { self.jail.fork(&assignment.keys) }?, assignment))
+                });
+            match forked {
+                Ok((None, assignment)) => {
+                    // Only the descriptors go. Freeing the rest would copy pages that are shared.
+                    drop((self.owner, self.exits));
+                    monitor::run(plan, self.jail, assignment)
+                }
+                Ok((Some((pid, pidfd)), _)) => {
+                    self.monitors.insert(pid.as_raw_pid(), cell);
+                    grant(&self.owner, pid.as_raw_pid(), &[pidfd.as_fd()]);
+                }
+                Err(error) => {
+                    self.jail.release(cell);
+                    refuse(&self.owner, error);
+                }
+            }
+        }
+        while self.reap(WaitOptions::empty()) {}
+        self.jail.finish();
+    }
+
     /// Cleans up after monitors until the owner asks for another, or goes away.
     fn next_request(&mut self) -> io::Result<(Spawn, Rights)> {
         loop {
@@ -150,74 +231,30 @@ impl Launcher {
         }
     }
 
-    /// Forks a monitor. In that child, returns what it is to do.
-    ///
-    /// # Safety
-    ///
-    /// The process must have one thread.
-    #[expect(unsafe_code, reason = "forks")]
-    unsafe fn spawn(&mut self, spawn: Spawn, rights: Rights) -> Result<Option<Assignment>> {
-        let (path, scratch) = scratch::create(&self.scratch_root)
-            .context("create a directory for the workspace's changes")?;
-        let forked = assign(spawn, rights, scratch).and_then(|assignment| {
-            // SAFETY: by the caller's promise.
-            Ok((unsafe { sys::fork() }?, assignment))
-        });
-        match forked.context("start a monitor") {
-            Ok((None, assignment)) => Ok(Some(assignment)),
-            Ok((Some(pid), _)) => {
-                self.monitors.insert(pid, path);
-                let pidfd =
-                    process::pidfd_open(pid, PidfdFlags::empty()).context("open a pidfd")?;
-                let _ = (self.owner).send(&Ok::<_, Failure>(pid.as_raw_pid()), &[pidfd.as_fd()]);
-                Ok(None)
-            }
-            Err(error) => {
-                scratch::remove(&path);
-                Err(error)
-            }
-        }
-    }
-
-    fn become_monitor(self, plan: Plan, assignment: Assignment) -> ! {
-        // Only the descriptors go. Freeing the rest would copy pages that are still shared.
-        drop((self.owner, self.exits));
-        monitor::run(plan, assignment)
-    }
-
     /// Whether a monitor had exited.
     fn reap(&mut self, options: WaitOptions) -> bool {
         let Ok(Some((pid, _))) = retry_on_intr(|| process::wait(options)) else {
             return false;
         };
-        if let Some(path) = self.monitors.remove(&pid) {
-            scratch::remove(&path);
+        if let Some(cell) = self.monitors.remove(&pid.as_raw_pid()) {
+            self.jail.release(cell);
         }
         true
     }
-
-    /// Stays until the last monitor has gone, so that nothing is left even of a killed owner.
-    fn finish(mut self) {
-        while self.reap(WaitOptions::empty()) {}
-        scratch::sweep(&self.scratch_root);
-    }
 }
 
-fn assign(spawn: Spawn, mut rights: Rights, scratch: OwnedFd) -> io::Result<Assignment> {
+fn assign(spawn: Spawn, mut rights: Rights, keys: Keys) -> io::Result<Assignment> {
     Ok(Assignment {
         owner: Channel(rights.take()?),
         backends: Backends {
             kept_connection: rights.take_if(spawn.kept_connection)?,
             console: rights.take_if(spawn.console)?,
         },
-        workspace: match spawn.workspace {
-            Some(bind) => Some(Binding {
-                mode: bind.mode,
-                directory: rights.take_if(bind.directory)?,
-                scratch,
-            }),
-            None => None,
-        },
+        workspace: spawn
+            .workspace
+            .map(|bind| bind.receive(&mut rights))
+            .transpose()?,
         prefetch: spawn.prefetch,
+        keys,
     })
 }

@@ -1,23 +1,45 @@
 //! What an owner, its launcher and its monitors say to each other. All are of one release.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use keiki_snapshot::{Layer, MemoryMap, WorkingSet};
 use keiki_workspace::Mode;
 use serde::{Deserialize, Serialize};
 
+use super::channel::Rights;
 use crate::error::Error;
-use crate::{BootConfig, Stop};
+use crate::jail::Ids;
+use crate::{BootConfig, Statistics, Stop};
 
 pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
-/// The launcher's first message, with the root image and then the kernel or the layers.
-/// The answer is a `Result<(), Failure>`.
+/// The first message to a new process of the launcher's executable. Every answer from such a
+/// process is a `Result<_, Failure>`.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Setup {
-    pub(super) release: String,
-    pub(super) scratch: PathBuf,
-    pub(super) origin: Origin,
+pub(super) enum Task {
+    /// With the root image and then the kernel or the layers. The answer is the jail's layers.
+    Launch {
+        release: String,
+        place: Place,
+        origin: Origin,
+    },
+    /// Answers with the jail's layers, and exits.
+    Probe(Place),
+    /// With a directory. The answer comes with a detached mount of it.
+    Detach { read_only: bool },
+    /// Answers from inside a new user namespace, and stays there.
+    HoldUserNamespace,
+}
+
+/// Where on the host a launcher keeps its monitors.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    /// The directory for their workspaces' changes.
+    pub scratch: PathBuf,
+    /// The parent of their cgroups. Without one, the launcher looks above its own.
+    pub cgroup: Option<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,12 +53,13 @@ pub(super) enum Origin {
 }
 
 /// Asks the launcher for a monitor. The descriptors are the monitor's channel, then those that the
-/// fields announce. The answer is a `Result<i32, Failure>`: a process id, with a pidfd.
+/// fields announce. The answer is a process id, with a pidfd.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Spawn {
     pub(super) kept_connection: bool,
     pub(super) console: bool,
     pub(super) workspace: Option<Bind>,
+    pub(super) files_as: Option<Ids>,
     pub(super) prefetch: Prefetch,
 }
 
@@ -45,6 +68,12 @@ pub(super) struct Bind {
     pub(super) mode: Mode,
     /// Whether a directory comes with the message.
     pub(super) directory: bool,
+}
+
+impl Bind {
+    pub(super) fn receive(self, rights: &mut Rights) -> io::Result<(Mode, Option<OwnedFd>)> {
+        Ok((self.mode, rights.take_if(self.directory)?))
+    }
 }
 
 /// What a clone does about its snapshot's working set.
@@ -66,13 +95,14 @@ pub(super) enum Request {
         port: u32,
         keep: bool,
     },
+    Bind(Bind),
     Changes,
     Console,
-    /// With the layer's file and the monitor's page map.
+    Statistics,
+    /// With the layer's file.
     Save {
         whole: bool,
     },
-    /// With the monitor's page map.
     WorkingSet,
 }
 
@@ -82,6 +112,7 @@ pub(super) enum Reply<Text = String> {
     Done,
     Changes(u64),
     Console(Vec<u8>),
+    Statistics(Statistics),
     Saved { state: Vec<u8>, layer: Layer },
     WorkingSet(WorkingSet),
     Refused(Failure),

@@ -5,10 +5,11 @@
 //!   └───────└ monitor  one machine; exits when the owner's socket closes
 //! ```
 
+mod attach;
 mod channel;
 pub(crate) mod client;
+mod helper;
 pub(crate) mod launcher;
 pub(crate) mod messages;
 mod monitor;
-mod scratch;
 mod sys;

@@ -1,26 +1,28 @@
 //! A monitor: builds one machine, starts it, and serves its owner and its vsock until either ends.
 
+use std::convert::Infallible;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use keiki_snapshot::WorkingSet;
-use keiki_workspace::Binding;
+use keiki_workspace::{Binding, Mode};
 use kvm_ioctls::Kvm;
 
 use super::channel::{Channel, Rights};
 use super::messages::{Prefetch, Reply, Request};
-use crate::BootConfig;
 use crate::devices::Backends;
 use crate::devices::virtio::Device;
 use crate::devices::virtio::mmio::{Mmio, Transport};
 use crate::error::{Context, Error, Result};
 use crate::fatal;
 use crate::host::Host;
+use crate::jail::{Jail, Keys};
 use crate::machine::{Built, Machine, Running};
 use crate::memory::{Memory, Recording};
 use crate::seccomp::Filters;
 use crate::state::{MachineState, Shape};
+use crate::{BootConfig, Phase, Statistics};
 
 /// The descriptors that the main thread waits on.
 const MAX_EVENTS: usize = 8;
@@ -44,62 +46,86 @@ pub(super) enum Start {
 pub(super) struct Assignment {
     pub(super) owner: Channel,
     pub(super) backends: Backends,
-    pub(super) workspace: Option<Binding>,
+    pub(super) workspace: Option<(Mode, Option<OwnedFd>)>,
     pub(super) prefetch: Prefetch,
+    pub(super) keys: Keys,
 }
 
-pub(super) fn run(plan: Plan, assignment: Assignment) -> ! {
-    let owner: &'static Channel = Box::leak(Box::new(assignment.owner));
+pub(super) fn run(plan: Plan, jail: Jail, assignment: Assignment) -> ! {
+    let mut statistics = Statistics::default();
+    statistics.mark(Phase::Fork);
+    let Assignment {
+        owner,
+        backends,
+        workspace,
+        prefetch,
+        mut keys,
+    } = assignment;
+    let owner: &'static Channel = Box::leak(Box::new(owner));
     fatal::report_to(|message| owner.send_short(&Reply::Died(message)));
-    let (filters, prefetch) = (plan.filters, assignment.prefetch);
-    let recording = (prefetch == Prefetch::Record).then(|| plan.memory.record());
-    let Err(error) = build(plan, assignment.backends, assignment.workspace, prefetch)
-        .and_then(|built| serve(built, filters, owner, recording));
+
+    let attempt = || {
+        let (filters, landlock) = (plan.filters, jail.layers.landlock);
+        let pagemap = jail.lock(&mut keys)?;
+        statistics.mark(Phase::Jail);
+        let recording = (prefetch == Prefetch::Record).then(|| plan.memory.record());
+        let built = build(plan, backends, prefetch, &mut statistics)?;
+        let mut unbound = Unbound {
+            scratch: Some(keys.scratch),
+            _mount: keys.scratch_mount,
+            landlock,
+        };
+        if let Some((mode, directory)) = workspace {
+            unbound.bind(built.machine, mode, directory)?;
+        }
+        let mut events = watch_devices(built.machine)?;
+        let running = built.start(filters, landlock)?;
+        statistics.mark(Phase::Confine);
+        events.add_subscriber(Box::new(Control {
+            owner,
+            running,
+            unbound,
+            pagemap,
+            recording,
+            statistics,
+        }));
+        loop {
+            events.run().context("wait for events")?;
+        }
+    };
+    let Err::<Infallible, Error>(error) = attempt();
     last_word(owner, &Reply::Failed(error.into()))
 }
 
 fn build(
     plan: Plan,
     backends: Backends,
-    workspace: Option<Binding>,
     prefetch: Prefetch,
+    statistics: &mut Statistics,
 ) -> Result<Built> {
-    let create = |shape| Built::new(&plan.kvm, plan.host, plan.memory, shape, backends);
-    let built = match plan.start {
-        Start::Boot(config, kernel) => {
-            let built = create(Shape {
-                vcpus: config.vcpus,
-                cpu_model: plan.host.cpu_model.clone(),
-                workspace_owner: config.workspace_owner,
-            })?;
-            built.boot(&config, &kernel)?;
-            built
-        }
-        Start::Restore(state) => {
-            let state = Box::leak(state);
-            let built = create(state.shape.clone())?;
-            built.restore(state)?;
-            built
-        }
+    let shape = match &plan.start {
+        Start::Restore(state) => state.shape.clone(),
+        Start::Boot(config, _) => Shape {
+            vcpus: config.vcpus,
+            cpu_model: plan.host.cpu_model.clone(),
+            workspace_owner: config.workspace_owner,
+        },
     };
+    let built = Built::new(&plan.kvm, plan.host, plan.memory, shape, backends)?;
+    statistics.mark(Phase::Create);
+    match plan.start {
+        Start::Boot(config, kernel) => built.boot(&config, &kernel)?,
+        Start::Restore(state) => built.restore(Box::leak(state))?,
+    }
+    statistics.mark(Phase::Load);
     if prefetch == Prefetch::On {
         built.prefetch(plan.working_set);
     }
-    if let Some(binding) = workspace {
-        let fs = &built.machine.devices.fs;
-        fs.with(|fs| fs.server.bind(binding))
-            .context("attach the workspace")?;
-    }
+    statistics.mark(Phase::Prefetch);
     Ok(built)
 }
 
-fn serve(
-    built: Built,
-    filters: &'static Filters,
-    owner: &'static Channel,
-    recording: Option<Recording>,
-) -> Result<std::convert::Infallible> {
-    let machine = built.machine;
+fn watch_devices(machine: &'static Machine) -> Result<EventManager<Box<dyn MutEventSubscriber>>> {
     let mut events: EventManager<Box<dyn MutEventSubscriber>> =
         EventManager::new_with_capacity(MAX_EVENTS).context("create the event loop")?;
     let sockets = (machine.devices.vsock).with(|vsock| vsock.events().as_raw_fd());
@@ -113,13 +139,30 @@ fn serve(
         device: &machine.devices.root,
         host_side: None,
     }));
-    events.add_subscriber(Box::new(Control {
-        owner,
-        running: built.start(filters)?,
-        recording,
-    }));
-    loop {
-        events.run().context("wait for events")?;
+    Ok(events)
+}
+
+/// What a workspace needs besides its directory.
+struct Unbound {
+    scratch: Option<OwnedFd>,
+    _mount: Option<OwnedFd>,
+    landlock: bool,
+}
+
+impl Unbound {
+    fn bind(&mut self, machine: &Machine, mode: Mode, directory: Option<OwnedFd>) -> Result<()> {
+        let scratch = (self.scratch.take())
+            .ok_or_else(|| Error::Config("this sandbox already has a workspace".into()))?;
+        let binding = Binding {
+            mode,
+            directory,
+            scratch,
+        };
+        machine
+            .devices
+            .fs
+            .with(|fs| fs.bind(binding, self.landlock));
+        Ok(())
     }
 }
 
@@ -166,7 +209,10 @@ impl<D: Device> MutEventSubscriber for Served<D> {
 struct Control {
     owner: &'static Channel,
     running: Running,
+    unbound: Unbound,
+    pagemap: File,
     recording: Option<Recording>,
+    statistics: Statistics,
 }
 
 impl MutEventSubscriber for Control {
@@ -205,17 +251,29 @@ impl Control {
                 devices.vsock.ring();
                 Reply::Done
             }
-            Request::Changes => Reply::Changes(devices.fs.with(|fs| fs.server.changes())),
+            Request::Bind(bind) => {
+                let (mode, directory) =
+                    bind.receive(&mut rights).context("receive the workspace")?;
+                self.unbound.bind(self.running.machine, mode, directory)?;
+                Reply::Done
+            }
+            Request::Statistics => {
+                let mut statistics = self.statistics.clone();
+                (statistics.exits, statistics.faults) =
+                    self.running.pause().exits_and_faults().unzip();
+                statistics.private_pages = memory.private_pages(&self.pagemap)? as u64;
+                Reply::Statistics(statistics)
+            }
+            Request::Changes => Reply::Changes(devices.fs.with(|fs| fs.changes())),
             Request::Console => Reply::Console(devices.serial.tail()),
             Request::Save { whole } => {
-                let (layer, pagemap) = (file()?, file()?);
-                let (state, layer) = self.running.pause().save(&layer, &pagemap, whole)?;
+                let (state, layer) = self.running.pause().save(&file()?, &self.pagemap, whole)?;
                 Reply::Saved { state, layer }
             }
             Request::WorkingSet => {
                 let recording = (self.recording.as_ref())
                     .ok_or_else(|| Error::Config("this monitor is not recording".into()))?;
-                Reply::WorkingSet(memory.working_set(recording, &file()?)?)
+                Reply::WorkingSet(memory.working_set(recording, &self.pagemap)?)
             }
         })
     }

@@ -1,12 +1,10 @@
 //! The launcher's calls into libc.
 
-#![expect(unsafe_code, reason = "process-wide settings and fork")]
+#![expect(unsafe_code, reason = "process-wide settings")]
 
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, OwnedFd};
-
-use rustix::process::Pid;
 
 fn checked<T: Default + PartialOrd>(result: T) -> io::Result<T> {
     match result < T::default() {
@@ -48,14 +46,4 @@ pub(super) fn watch_children() -> io::Result<OwnedFd> {
         let fd = checked(libc::signalfd(-1, set.as_ptr(), libc::SFD_CLOEXEC))?;
         Ok(OwnedFd::from_raw_fd(fd))
     }
-}
-
-/// Returns the child's id in the parent, and `None` in the child.
-///
-/// # Safety
-///
-/// The process must have one thread.
-pub(super) unsafe fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: with one thread, no lock is held and the child may do all that the parent could.
-    Ok(Pid::from_raw(checked(unsafe { libc::fork() })?))
 }

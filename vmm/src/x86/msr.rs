@@ -99,6 +99,27 @@ pub(crate) fn write(vcpu: &VcpuFd, mut msrs: &[Msr]) -> Result<()> {
     Ok(())
 }
 
+/// Makes sure that KVM takes the first vCPU's TSC at its word.
+///
+/// Before Linux 6.7, a value within a second of the last one written, which for a new vCPU is zero,
+/// is taken for a request to stay in step with that. So a distant one is written first.
+pub(crate) fn prepare_for_tsc(vcpu: &VcpuFd, msrs: &[Msr], khz: u32) -> Result<()> {
+    let distance = u64::from(khz) * 10_000;
+    match msrs
+        .iter()
+        .find(|msr| msr.index == TSC && msr.value < distance)
+    {
+        Some(tsc) => write(
+            vcpu,
+            &[Msr {
+                value: tsc.value + distance,
+                ..*tsc
+            }],
+        ),
+        None => Ok(()),
+    }
+}
+
 /// Makes a timer that reads as expired fire again after a restore.
 ///
 /// KVM clears the deadline when the timer fires. A spare tick is harmless, and a lost one leaves a

@@ -62,10 +62,13 @@ impl VcpuState {
     }
 
     /// Loads the state into a new vCPU that has its CPUID.
-    pub(crate) fn restore(&self, vcpu: &VcpuFd, host: &Host) -> Result<()> {
+    pub(crate) fn restore(&self, vcpu: &VcpuFd, host: &Host, is_first: bool) -> Result<()> {
         let rate = vcpu.get_tsc_khz().context("read the TSC's rate")?;
         if needs_scaling(self.tsc_khz, rate, host.scales_tsc)? {
             vcpu.set_tsc_khz(self.tsc_khz).context("scale the TSC")?;
+        }
+        if is_first {
+            msr::prepare_for_tsc(vcpu, &self.msrs, self.tsc_khz)?;
         }
         // The special registers hold the APIC's mode, the APIC holds the timer's mode, and only
         // in that mode does KVM take the deadline, which is the last of the MSRs.

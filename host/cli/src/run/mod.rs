@@ -15,7 +15,7 @@ pub(crate) use self::args::Args;
 use self::console::Console;
 use self::files::Files;
 use self::report::Report;
-use crate::host::{self, Needs};
+use crate::host::{self, Emulation, Needs};
 use crate::signals::Signals;
 use crate::{notice, progress};
 
@@ -46,6 +46,7 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
         machine: &machine,
         writable: options.workspace.clone().filter(|_| writes_through),
         env: files.into_carried(),
+        emulation: Emulation::default(),
     };
     if let Some(status) = host::delegate(&placement, needs, signals)? {
         return Ok(status);
@@ -56,6 +57,7 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     options.console = machine.console.clone();
     let snapshot = progress::watch(signals, |build| template.warm(&machine, build))?;
     report.loaded();
+    host::warn_of(snapshot.jail_gaps());
 
     let mut sandbox = snapshot.spawn(&options)?;
     report.run_id = Some(sandbox.id().into());

@@ -57,6 +57,10 @@ pub(crate) fn enter_outer_tree(writable: &[OsString]) -> Result<()> {
     mount_new("proc", "/proc", c"")?;
     mount_new("sysfs", "/sys", c"")?;
     mount_new("cgroup2", "/sys/fs/cgroup", c"nsdelegate")?;
+    let controllers = "/sys/fs/cgroup/cgroup.subtree_control";
+    fs::write(controllers, "+cpu +memory +pids").context("cannot enable cgroup controllers")?;
+    // KVM's counters are here.
+    mount_new("debugfs", "/sys/kernel/debug", c"")?;
     fs::set_permissions("/dev/kvm", Permissions::from_mode(0o666)).context("KVM did not start")
 }
 

@@ -1,14 +1,16 @@
 //! virtio-fs (virtio 1.2, section 5.11): carries FUSE requests to the workspace's server.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use keiki_workspace::{Reply, Request, Server, State};
+use keiki_workspace::{Binding, Mode, Reply, Request, Server, State};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::buffers::{Buffers, Transfer};
 use super::{Device, Queue, Violation};
 use crate::error::{Context, Error, Result};
+use crate::jail::landlock;
+use crate::{Failure, fatal};
 
 /// The name by which a guest mounts the workspace.
 pub const WORKSPACE_TAG: &str = "workspace";
@@ -16,12 +18,36 @@ const TAG_BYTES: usize = 36;
 const REQUEST_QUEUES: u32 = 1;
 
 pub(crate) struct Fs {
-    pub(crate) server: Server,
+    server: Server,
+    /// A binding that the serving thread has yet to take up, and whether to use Landlock for it.
+    pending: Option<(Binding, bool)>,
 }
 
 impl Fs {
     pub(crate) fn new(server: Server) -> Self {
-        Self { server }
+        Self {
+            server,
+            pending: None,
+        }
+    }
+
+    /// Takes effect before the next request, so a job that never looks there pays nothing.
+    pub(crate) fn bind(&mut self, binding: Binding, use_landlock: bool) {
+        self.pending = Some((binding, use_landlock));
+    }
+
+    pub(crate) fn changes(&self) -> u64 {
+        self.server.changes()
+    }
+
+    fn take_up(&mut self, binding: Binding, use_landlock: bool) -> Result<()> {
+        if use_landlock {
+            let mut directory = binding.directory.as_ref().map(AsFd::as_fd);
+            let written = directory.take_if(|_| binding.mode == Mode::WriteThrough);
+            let writable = written.unwrap_or(binding.scratch.as_fd());
+            landlock::confine(directory, &[writable]).context("apply Landlock to the workspace")?;
+        }
+        self.server.bind(binding).context("attach the workspace")
     }
 }
 
@@ -42,6 +68,11 @@ impl Device for Fs {
     }
 
     fn process(&mut self, queues: &mut [Queue]) -> std::result::Result<(), Violation> {
+        if let Some((binding, use_landlock)) = self.pending.take()
+            && let Err(error) = self.take_up(binding, use_landlock)
+        {
+            fatal::exit(format_args!("{}", Failure::from(error)));
+        }
         for queue in queues {
             while let Some(mut chain) = queue.pop()? {
                 let mut request = Cursor {
@@ -59,6 +90,15 @@ impl Device for Fs {
     fn reset(&mut self) {}
 
     fn save(&self) -> Result<State> {
+        if self
+            .pending
+            .as_ref()
+            .is_some_and(|(binding, _)| binding.directory.is_some())
+        {
+            return Err(Error::Config(
+                "a sandbox with a workspace directory cannot be saved".into(),
+            ));
+        }
         self.server.save().context("save the workspace")
     }
 

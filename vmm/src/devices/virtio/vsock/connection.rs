@@ -3,9 +3,9 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::event::epoll::EventFlags;
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown, sendmsg, shutdown};
 use serde::{Deserialize, Serialize};
@@ -55,6 +55,7 @@ pub(super) struct Connection {
     hangup: EventFlags,
     /// Whether the host has been given the end of the guest's stream.
     ended: bool,
+    watches_room: bool,
 }
 
 impl Progress {
@@ -73,6 +74,10 @@ impl Progress {
 }
 
 impl Connection {
+    pub(super) const INTEREST: EventFlags = EventFlags::IN
+        .union(EventFlags::RDHUP)
+        .union(EventFlags::ET);
+
     pub(super) fn new(socket: OwnedFd, progress: Progress, kept: bool) -> Self {
         Self {
             socket,
@@ -81,6 +86,7 @@ impl Connection {
             readable: false,
             hangup: EventFlags::empty(),
             ended: false,
+            watches_room: false,
         }
     }
 
@@ -99,6 +105,18 @@ impl Connection {
 
     pub(super) fn ask_for_credit(&mut self) {
         self.progress.credit_op = Some(op::CREDIT_REQUEST);
+    }
+
+    /// Has `events` report room in the socket only while there is a backlog. Otherwise each of the
+    /// host's reads would wake the monitor.
+    pub(super) fn watch_for_room(&mut self, events: BorrowedFd<'_>) {
+        let wanted = !self.progress.backlog.is_empty();
+        if wanted != self.watches_room {
+            let mut interest = Self::INTEREST;
+            interest.set(EventFlags::OUT, wanted);
+            let data = EventData::new_u64(self.progress.ports.host.into());
+            self.watches_room ^= epoll::modify(events, &self.socket, data, interest).is_ok();
+        }
     }
 
     /// Takes an edge-triggered event on the host's socket.

@@ -115,12 +115,11 @@ impl Vsock {
 
     fn add(&mut self, socket: OwnedFd, progress: Progress, kept: bool) -> io::Result<()> {
         let port = progress.ports.host;
-        let interest = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
         epoll::add(
             &self.events,
             &socket,
             EventData::new_u64(port.into()),
-            interest,
+            Connection::INTEREST,
         )?;
         (self.connections).insert(port, Connection::new(socket, progress, kept));
         Ok(())
@@ -224,6 +223,9 @@ impl Device for Vsock {
 
         self.connections
             .retain(|_, connection| !connection.is_finished());
+        for connection in self.connections.values_mut() {
+            connection.watch_for_room(self.events.as_fd());
+        }
         if !self.timer_armed && self.connections.values().any(Connection::is_stalled) {
             let once = Itimerspec {
                 it_interval: NO_TIME,

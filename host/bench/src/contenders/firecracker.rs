@@ -1,0 +1,228 @@
+//! A user's Firecracker binary, without its jailer, set up for speed as its documentation advises.
+//!
+//! It boots from a configuration file, which saves its API's round trips. Its snapshot is stored
+//! beside keiki's, is mapped from the file, and is loaded and resumed by one request. Nothing here
+//! polls: the API's socket is awaited with inotify, and the guest says when it has booted.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Mutex, PoisonError};
+
+use keiki_sandbox::{Build, Machine, Peer, Snapshot};
+use keiki_toolchain::{cache, fingerprint, sha256_file};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::process::{PeerGuest, Process, absolute, new_directory, stage};
+use super::{Contender, FIRECRACKER, Guest};
+use crate::error::Context;
+use crate::sample::now;
+use crate::{Error, Result, Settings};
+
+const API: &str = "api";
+/// Relative, so that each clone has its own in its working directory.
+const VSOCK: &str = "vsock";
+/// Firecracker binds its socket a moment before it listens.
+const CONNECT_TRIES: usize = 100_000;
+
+pub(super) struct Firecracker<'a> {
+    settings: &'a Settings,
+    program: PathBuf,
+    kernel: PathBuf,
+    /// Holds the initramfs and the configuration.
+    staged: TempDir,
+    /// Without one, it boots.
+    snapshot: Option<PathBuf>,
+    /// Spare inotify instances. Closing one takes milliseconds.
+    watchers: Mutex<Vec<OwnedFd>>,
+}
+
+impl<'a> Firecracker<'a> {
+    pub(super) fn booting(
+        settings: &'a Settings,
+        program: &Path,
+        machine: &Machine,
+    ) -> Result<Self> {
+        let files = settings.template.boot_files(machine)?;
+        let (staged, initramfs) = stage(&files.initramfs)?;
+        let kernel = absolute(&files.kernel)?;
+        let config = json!({
+            "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": files.command_line},
+            "machine-config": {"vcpu_count": machine.cpus, "mem_size_mib": machine.memory_bytes >> 20},
+            "drives": [],
+            "pmem": [{"id": "root", "path_on_host": settings.template.image(), "read_only": true}],
+            "vsock": {"guest_cid": 3, "uds_path": VSOCK},
+        });
+        fs::write(staged.path().join("config"), config.to_string())
+            .cannot("write Firecracker's configuration")?;
+        Ok(Self {
+            settings,
+            program: absolute(program)?,
+            kernel,
+            staged,
+            snapshot: None,
+            watchers: Mutex::default(),
+        })
+    }
+
+    /// Makes Firecracker's counterpart of keiki's `warm` snapshot, unless that has been done.
+    pub(super) fn cloning(
+        settings: &'a Settings,
+        program: &Path,
+        warm: &Snapshot,
+        build: &Build<'_>,
+    ) -> Result<Self> {
+        let mut this = Self::booting(settings, program, &settings.machine)?;
+        let (ours, binary) = (warm.directory().to_string_lossy(), sha256_file(program)?);
+        let name = format!("firecracker-{}", fingerprint([&*ours, &binary]));
+        let store = warm.directory().parent().unwrap_or(settings.home.path());
+        this.snapshot = Some(cache::get_or_build(store, &name, build, |shop| {
+            build.step("warming the template under Firecracker");
+            let mut guest = this.boot(&["--api-sock", API])?;
+            guest.peer.warm()?;
+            let api =
+                UnixStream::connect(guest.process.path(API)).cannot("reach Firecracker's API")?;
+            request(&api, "PATCH /vm", &json!({"state": "Paused"}))?;
+            // A machine's first such snapshot is whole, and leaves out the pages never touched.
+            let (state, memory) = (shop.output.join("state"), shop.output.join("memory"));
+            let body =
+                json!({"snapshot_type": "Diff", "snapshot_path": state, "mem_file_path": memory});
+            request(&api, "PUT /snapshot/create", &body)
+        })?);
+        Ok(this)
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.program);
+        command
+            .env_clear()
+            .args(["--level", "Error"])
+            .args(arguments);
+        command
+    }
+
+    fn boot(&self, arguments: &[&str]) -> Result<PeerGuest<'a>> {
+        let directory = new_directory()?;
+        let ready = UnixListener::bind(
+            directory
+                .path()
+                .join(format!("{VSOCK}_{}", Peer::READY_PORT)),
+        )
+        .cannot("listen for Firecracker's guest")?;
+        let mut command = self.command(arguments);
+        command
+            .arg("--config-file")
+            .arg(self.staged.path().join("config"));
+        let process = Process::spawn(FIRECRACKER, &mut command, directory)?;
+        process.wait_for(&ready)?;
+        self.greet(process, Vec::new())
+    }
+
+    fn restore(&self, snapshot: &Path) -> Result<PeerGuest<'a>> {
+        let spare = self
+            .watchers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .pop();
+        let watcher = spare
+            .map_or_else(|| inotify::init(CreateFlags::CLOEXEC), Ok)
+            .cannot("use inotify")?;
+        let directory = new_directory()?;
+        let watch = inotify::add_watch(&watcher, directory.path(), WatchFlags::CREATE)
+            .cannot("use inotify")?;
+        let process = Process::spawn(
+            FIRECRACKER,
+            &mut self.command(&["--api-sock", API]),
+            directory,
+        )?;
+        while !process.path(API).exists() {
+            process.wait_for(&watcher)?;
+            rustix::io::read(&watcher, &mut [0; 1024]).cannot("use inotify")?;
+        }
+        inotify::remove_watch(&watcher, watch).cannot("use inotify")?;
+        self.watchers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(watcher);
+        let connect = |_| {
+            UnixStream::connect(process.path(API))
+                .inspect_err(|_| std::thread::yield_now())
+                .ok()
+        };
+        let api = (0..CONNECT_TRIES)
+            .find_map(connect)
+            .ok_or_else(|| process.failure("has no API"))?;
+        let started = ("start", now());
+
+        let memory = json!({"backend_type": "File", "backend_path": snapshot.join("memory")});
+        let body = json!({"snapshot_path": snapshot.join("state"), "mem_backend": memory, "resume_vm": true});
+        request(&api, "PUT /snapshot/load", &body)?;
+        self.greet(process, vec![started, ("load", now())])
+    }
+
+    fn greet(&self, process: Process, marks: Vec<crate::sample::Mark>) -> Result<PeerGuest<'a>> {
+        Ok(PeerGuest {
+            peer: Peer::new(&self.settings.template, dial(&process, Peer::PORT)?)?,
+            process,
+            dial: Box::new(dial),
+            marks,
+        })
+    }
+}
+
+impl Contender for Firecracker<'_> {
+    fn name(&self) -> &'static str {
+        FIRECRACKER
+    }
+
+    fn start(&self) -> Result<Box<dyn Guest + '_>> {
+        Ok(Box::new(match &self.snapshot {
+            Some(snapshot) => self.restore(snapshot)?,
+            None => self.boot(&["--no-api"])?,
+        }))
+    }
+
+    fn files(&self) -> PathBuf {
+        self.snapshot.as_ref().unwrap_or(&self.kernel).clone()
+    }
+}
+
+fn dial(process: &Process, port: u32) -> Result<UnixStream> {
+    let mut stream =
+        UnixStream::connect(process.path(VSOCK)).cannot("reach Firecracker's vsock")?;
+    stream
+        .write_all(format!("CONNECT {port}\n").as_bytes())
+        .cannot("reach Firecracker's vsock")?;
+    process.wait_for(&stream)?;
+    // The guest says nothing until it is spoken to, so this reads only the acknowledgement.
+    let mut answer = [0; 32];
+    match stream.read(&mut answer) {
+        Ok(_) if answer.starts_with(b"OK ") => Ok(stream),
+        _ => Err(process.failure("refused a connection to its guest")),
+    }
+}
+
+/// Makes one call that should be answered with no content.
+fn request(mut api: &UnixStream, call: &str, body: &Value) -> Result<()> {
+    let body = body.to_string();
+    let message = format!(
+        "{call} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    api.write_all(message.as_bytes())
+        .cannot("call Firecracker's API")?;
+    let mut reader = BufReader::new(api);
+    let answer = reader.fill_buf().cannot("call Firecracker's API")?;
+    if answer.starts_with(b"HTTP/1.1 204") {
+        return Ok(());
+    }
+    Err(Error::Peer {
+        monitor: FIRECRACKER,
+        problem: format!("refused {call}: {}", keiki_sandbox::printable(answer)),
+    })
+}

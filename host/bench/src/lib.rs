@@ -1,0 +1,43 @@
+//! Measures boot, clone, exec and density, for keiki and for other monitors in the same run.
+//!
+//! Every monitor runs the same kernel, image and init, is spoken to by the same code, and takes its
+//! turn for each sample, so that a change in the host's load falls on all alike. Every sample checks
+//! the guest's answer. `docs/performance.md` defines each measure.
+
+#![forbid(unsafe_code)]
+
+mod contenders;
+mod density;
+mod error;
+mod host;
+mod latency;
+mod load;
+mod report;
+mod sample;
+mod settings;
+mod statistics;
+mod transfer;
+
+use keiki_sandbox::Build;
+
+use crate::contenders::Field;
+pub use crate::error::{Error, Result};
+pub use crate::report::Report;
+pub use crate::settings::{Settings, Suite, Workload};
+
+/// Runs the suites that `settings` names. This needs a usable KVM.
+pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
+    host::prepare(settings)?;
+    let field = Field::new(settings, build)?;
+    let mut samples = Vec::new();
+    for suite in &settings.suites {
+        samples.extend(match suite {
+            Suite::Boot => latency::boot(&field)?,
+            Suite::Clone => [latency::clone(&field)?, load::measure(&field)?].concat(),
+            Suite::Exec => [latency::exec(&field)?, transfer::measure(&field)?].concat(),
+            Suite::Density => density::measure(&field)?,
+        });
+    }
+    build.step("hashing what was measured");
+    Ok(Report::new(host::describe(&field)?, samples))
+}

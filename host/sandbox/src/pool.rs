@@ -1,0 +1,156 @@
+//! Clones that are ready before they are asked for.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::{Error, Options, Result, Sandbox, Snapshot};
+
+/// While most of the pool is left, a refill lets the job that has just been given a clone go first.
+const COURTESY: Duration = Duration::from_millis(5);
+/// How long the pool waits after failing to make a clone.
+const RETRY_TIME: Duration = Duration::from_secs(1);
+
+/// Keeps clones of a snapshot that have already started and run a throwaway cell.
+///
+/// A thread refills it. Dropping it ends that thread and the clones that were not claimed.
+pub struct Pool {
+    shared: Arc<Shared>,
+    refiller: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    snapshot: Snapshot,
+    size: usize,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    ready: VecDeque<Sandbox>,
+    /// Why the last attempt to make a clone failed.
+    failure: Option<Error>,
+    is_closed: bool,
+}
+
+impl Pool {
+    /// Starts to fill a pool of `size` clones.
+    pub fn new(snapshot: Snapshot, size: usize) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            snapshot,
+            size,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        let theirs = shared.clone();
+        let thread = thread::Builder::new().name("keiki-pool".into());
+        let refiller = thread
+            .spawn(move || theirs.refill())
+            .map_err(Error::system("start a thread"))?;
+        Ok(Self {
+            shared,
+            refiller: Some(refiller),
+        })
+    }
+
+    /// Hands out a clone that nobody else will get, with its workspace bound.
+    ///
+    /// If none is ready, or none can serve these `options`, it is a new one as from
+    /// [`Snapshot::spawn`]. That is so with a console, and for root with a workspace on a file
+    /// system that has no id-mapped mounts.
+    pub fn claim(&self, options: &Options) -> Result<Sandbox> {
+        let shared = &self.shared;
+        let directory = options.open_workspace()?;
+        while options.console.is_none() {
+            let Some(mut sandbox) = shared.lock().ready.pop_front() else {
+                break;
+            };
+            shared.changed.notify_all();
+            match sandbox.bind(options.workspace(&directory)) {
+                Ok(true) => return Ok(sandbox),
+                Ok(false) => {
+                    shared.lock().ready.push_front(sandbox);
+                    break;
+                }
+                // It has died while it waited. A fault in the workspace itself shows again below.
+                Err(_) if !sandbox.is_alive() => {}
+                Err(_) => break,
+            }
+        }
+        shared.snapshot.spawn(options)
+    }
+
+    /// The process ids of the monitors that are waiting to be claimed, in order.
+    pub fn ready(&self) -> Vec<i32> {
+        self.shared.lock().ready.iter().map(Sandbox::pid).collect()
+    }
+
+    /// Waits until the pool is full, or returns what keeps it from filling.
+    pub fn wait_until_full(&self) -> Result<()> {
+        let shared = &self.shared;
+        let mut state =
+            shared.wait_while(|state| state.ready.len() < shared.size && state.failure.is_none());
+        state.failure.take().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.lock().is_closed = true;
+        self.shared.changed.notify_all();
+        self.refiller.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait_while(&self, condition: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
+        (self.changed.wait_while(self.lock(), condition)).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn refill(&self) {
+        loop {
+            drop(self.wait_while(|state| state.ready.len() >= self.size && !state.is_closed));
+            self.rest(COURTESY, |state| 2 * (state.ready.len() + 1) > self.size);
+            while self.has_room() {
+                self.add();
+            }
+            if self.lock().is_closed {
+                return;
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        let state = self.lock();
+        state.ready.len() < self.size && !state.is_closed
+    }
+
+    fn add(&self) {
+        let made = self.snapshot.spawn_unbound().and_then(|mut sandbox| {
+            sandbox.run(&self.snapshot.rehearsal())?;
+            Ok(sandbox)
+        });
+        let mut state = self.lock();
+        state.failure = made.map(|sandbox| state.ready.push_back(sandbox)).err();
+        let has_failed = state.failure.is_some();
+        drop(state);
+        self.changed.notify_all();
+        if has_failed {
+            self.rest(RETRY_TIME, |_| true);
+        }
+    }
+
+    /// Waits for up to `time`, for as long as `may` holds and the pool is open.
+    fn rest(&self, time: Duration, may: impl Fn(&State) -> bool) {
+        drop(
+            (self.changed)
+                .wait_timeout_while(self.lock(), time, |state| may(state) && !state.is_closed),
+        );
+    }
+}

@@ -1,0 +1,110 @@
+//! The owner's side of handing a workspace to a jailed monitor.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use super::helper::Helper;
+use super::messages::{Failure, Task};
+use crate::error::Context;
+use crate::jail::{Ids, Layers, mounts};
+use crate::threads::lock;
+
+type Result<T> = std::result::Result<T, Failure>;
+
+/// The most user namespaces that are kept for use as id maps.
+const MAX_ID_MAPS: usize = 64;
+
+/// Turns directories into what monitors of one launcher can be given.
+#[derive(Debug)]
+pub(super) struct Attacher {
+    program: PathBuf,
+    pub(super) layers: Layers,
+    /// For each owner of a directory, the namespace that maps it to the monitors' user.
+    id_maps: Mutex<BTreeMap<Ids, OwnedFd>>,
+}
+
+impl Attacher {
+    pub(super) fn new(program: PathBuf, layers: Layers) -> Self {
+        Self {
+            program,
+            layers,
+            id_maps: Mutex::default(),
+        }
+    }
+
+    /// For a monitor that has yet to start. If it is root's, it must reach files with these ids.
+    pub(super) fn for_new(
+        &self,
+        directory: BorrowedFd<'_>,
+        read_only: bool,
+    ) -> Result<(OwnedFd, Ids)> {
+        let mount = match (self.layers.namespaces, self.layers.privileged) {
+            (false, _) => directory
+                .try_clone_to_owned()
+                .context("open the workspace")?,
+            (true, true) => {
+                mounts::detach(directory, read_only, None).context("mount the workspace")?
+            }
+            (true, false) => {
+                let helper = Helper::start(&self.program)?;
+                let ((), mut rights) = helper.ask(&Task::Detach { read_only }, &[directory])?;
+                rights.take().context("receive the workspace's mount")?
+            }
+        };
+        Ok((mount, owner_of(directory)?))
+    }
+
+    /// For a monitor that is already jailed. Root's can no longer change their ids, so they need
+    /// an id-mapped mount, and `None` says that the file system has none.
+    pub(super) fn for_running(
+        &self,
+        directory: BorrowedFd<'_>,
+        read_only: bool,
+    ) -> Result<Option<OwnedFd>> {
+        let owner = owner_of(directory)?;
+        if !self.layers.privileged || owner == Ids::NOBODY {
+            return Ok(Some(self.for_new(directory, read_only)?.0));
+        }
+        if !self.layers.user_namespaces {
+            return Ok(None);
+        }
+        let mut id_maps = lock(&self.id_maps);
+        if !id_maps.contains_key(&owner) {
+            if id_maps.len() == MAX_ID_MAPS {
+                id_maps.pop_first();
+            }
+            id_maps.insert(owner, self.id_map(owner)?);
+        }
+        let id_map = id_maps.get(&owner).map(OwnedFd::as_fd);
+        Ok(mounts::detach(directory, read_only, id_map).ok())
+    }
+
+    fn id_map(&self, owner: Ids) -> Result<OwnedFd> {
+        let helper = Helper::start(&self.program)?;
+        helper.ask::<()>(&Task::HoldUserNamespace, &[])?;
+        let path = |name| format!("/proc/{}/{name}", helper.pid());
+        let namespace = fs::write(
+            path("uid_map"),
+            format!("{} {} 1", owner.uid, Ids::NOBODY.uid),
+        )
+        .and_then(|()| {
+            fs::write(
+                path("gid_map"),
+                format!("{} {} 1", owner.gid, Ids::NOBODY.gid),
+            )
+        })
+        .and_then(|()| File::open(path("ns/user")));
+        Ok(namespace.context("map the workspace's owner")?.into())
+    }
+}
+
+fn owner_of(directory: BorrowedFd<'_>) -> Result<Ids> {
+    let stat = rustix::fs::fstat(directory).context("examine the workspace")?;
+    Ok(Ids {
+        uid: stat.st_uid,
+        gid: stat.st_gid,
+    })
+}
