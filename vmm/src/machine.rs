@@ -13,11 +13,12 @@ use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::devices::virtio::Failure;
+use crate::devices::virtio::fs::Fs;
 use crate::devices::virtio::mmio::Transport;
 use crate::devices::{Backends, Devices};
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
-use crate::jail::landlock;
+use crate::jail::landlock::{self, Use};
 use crate::memory::Memory;
 use crate::seccomp::{Filters, Role};
 use crate::state::{MachineState, Shape};
@@ -104,6 +105,7 @@ impl Machine {
     fn serve_workspace(&self) {
         let fs = &self.devices.fs;
         while fs.doorbell().read().is_ok() {
+            fs.with(Fs::take_up_binding);
             if let Err(failure) = fs.process() {
                 return self.stop(failure.into());
             }
@@ -187,19 +189,32 @@ impl Built {
     }
 
     /// Starts the threads. Each, the caller too, is under seccomp before the guest runs.
-    pub(crate) fn start(self, filters: &'static Filters, use_landlock: bool) -> Result<Running> {
+    ///
+    /// Unless a workspace `will_be_bound`, its thread can reach no directory either.
+    pub(crate) fn start(
+        self,
+        filters: &'static Filters,
+        landlock: Use,
+        will_be_bound: bool,
+    ) -> Result<Running> {
         let machine = self.machine;
         let vcpus: Vec<_> = self.vcpus.into_iter().map(Vcpu::new).collect();
         let crew = Crew::new(filters, vcpus.len() + 1);
-        crew.spawn(
-            "workspace".into(),
-            Role::Fs,
-            || {},
-            || machine.serve_workspace(),
-        )?;
-        if use_landlock {
-            landlock::confine(None, &[]).context("apply Landlock")?;
-        }
+        // Threads inherit Landlock from the one that starts them.
+        let shut_in = |now: bool| match now && landlock != Use::Never {
+            true => landlock::confine(None, &[]).context("apply Landlock"),
+            false => Ok(()),
+        };
+        shut_in(!will_be_bound)?;
+        let prepare = move || {
+            if landlock == Use::AtOnce {
+                machine.devices.fs.with(Fs::take_up_binding);
+            }
+        };
+        crew.spawn("workspace".into(), Role::Fs, prepare, || {
+            machine.serve_workspace()
+        })?;
+        shut_in(will_be_bound)?;
         for (id, &vcpu) in vcpus.iter().enumerate() {
             let work = || machine.stop(vcpu.run(&machine.devices));
             crew.spawn(format!("vcpu{id}"), Role::Vcpu, || vcpu.claim(), work)?;

@@ -142,6 +142,7 @@ pub(crate) fn describe(field: &Field<'_>) -> Result<Value> {
             "template": settings.template.name(),
             "workload": format!("{:?}", workload.job.program),
             "expected": workload.expected,
+            "boot_workload": format!("{:?}", settings.boot_workload().job.program),
             "cpus": settings.machine.cpus,
             "memory_mib": settings.machine.memory_bytes >> 20,
             "boot_memory_mib": settings.boot_machine.memory_bytes >> 20,

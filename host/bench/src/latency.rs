@@ -1,10 +1,12 @@
 //! How long one thing takes on a host that is doing nothing else.
 
 use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
 
 use keiki_sandbox::{Options, Pool, Prefetch, Program};
 
-use crate::contenders::{Contender, Field, KEIKI};
+use crate::contenders::{Contender, Field, KEIKI, new_directory};
 use crate::error::Context;
 use crate::sample::{Measure, Sample, milliseconds, now};
 use crate::{Result, Workload};
@@ -13,21 +15,16 @@ const BOOT: Measure = Measure::time("boot");
 const CLONE: Measure = Measure::time("cold clone");
 const UNREHEARSED: Measure = Measure::time("cold clone, pandas group-by");
 const CLAIM: Measure = Measure::time("claim from a pool");
+const CLAIM_DIRECTORY: Measure = Measure::time("claim from a pool, with a directory");
 const WHOLE_RUN: Measure = Measure::time("keiki run");
 const FURTHER: Measure = Measure::time("further job");
 const COMMAND: Measure = Measure::time("/bin/true");
 const POOL_SIZE: usize = 4;
+/// The kernel frees a monitor's namespaces after it has gone, which the next must not pay for.
+const SETTLE_TIME: Duration = Duration::from_millis(40);
 
 pub(crate) fn boot(field: &Field<'_>) -> Result<Vec<Sample>> {
-    // A booted guest has no interpreter.
-    let is_command = |workload: &Workload| matches!(workload.job.program, Program::Command(_));
-    let workload = field.settings.workload.clone().filter(is_command);
-    first_results(
-        field,
-        BOOT,
-        &field.booters,
-        &workload.unwrap_or_else(Workload::empty_command),
-    )
+    first_results(field, BOOT, &field.booters, &field.settings.boot_workload())
 }
 
 pub(crate) fn clone(field: &Field<'_>) -> Result<Vec<Sample>> {
@@ -43,7 +40,10 @@ pub(crate) fn clone(field: &Field<'_>) -> Result<Vec<Sample>> {
     }
     // Neither of these can be told to go without its working set or its cache.
     if settings.prefetch == Prefetch::On && !settings.cold_cache {
-        samples.extend(claims(field)?);
+        let (directory, mut options) = (new_directory()?, Options::default());
+        samples.extend(claims(field, CLAIM, &options)?);
+        options.workspace = Some(directory.path().into());
+        samples.extend(claims(field, CLAIM_DIRECTORY, &options)?);
         samples.extend(whole_runs(field)?);
     }
     Ok(samples)
@@ -60,6 +60,7 @@ fn first_results(
         let (mut marks, counts) = guest.account()?;
         marks.push(answered);
         guest.close();
+        thread::sleep(SETTLE_TIME);
         Ok(Sample {
             counts,
             ..Sample::timed(measure, contender.name(), index, began, &marks)
@@ -70,21 +71,21 @@ fn first_results(
     })
 }
 
-fn claims(field: &Field<'_>) -> Result<Vec<Sample>> {
+fn claims(field: &Field<'_>, measure: Measure, options: &Options) -> Result<Vec<Sample>> {
     let Some(snapshot) = field.snapshot.clone() else {
         return Ok(Vec::new());
     };
     let (pool, workload) = (Pool::new(snapshot, POOL_SIZE)?, field.settings.workload());
-    field.rounds(CLAIM, field.settings.runs, |index| {
+    field.rounds(measure, field.settings.runs, |index| {
         pool.wait_until_full()?;
         let began = now();
-        let mut sandbox = pool.claim(&Options::default())?;
+        let mut sandbox = pool.claim(options)?;
         let claimed = ("start", now());
         let output = sandbox.run(&workload.job)?;
         let marks = [claimed, ("guest", now())];
         workload.check(KEIKI, &output)?;
         sandbox.close();
-        Ok(vec![Sample::timed(CLAIM, KEIKI, index, began, &marks)])
+        Ok(vec![Sample::timed(measure, KEIKI, index, began, &marks)])
     })
 }
 
@@ -128,6 +129,7 @@ fn whole_runs(field: &Field<'_>) -> Result<Vec<Sample>> {
         if let Some(keiki) = settle {
             field.first_result(&**keiki, &workload)?.0.close();
         }
+        thread::sleep(SETTLE_TIME);
         Ok(vec![Sample::new(WHOLE_RUN, KEIKI, index, time)])
     })
 }

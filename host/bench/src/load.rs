@@ -13,15 +13,16 @@ const RATE: Measure = Measure {
     unit: "per second",
 };
 const ARRIVALS: Measure = Measure::time("clone at the arrival rate");
-/// The monitors take turns at this many batches.
-const BATCHES: usize = 5;
+/// The monitors take turns at this many batches, each of as many clones as there are runs.
+const BATCHES: usize = 3;
 
 pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
     let settings = field.settings;
-    let size = settings
-        .runs
-        .div_ceil(BATCHES)
-        .max(2 * settings.concurrency);
+    // Pages that a live clone maps cannot leave the cache.
+    if settings.cold_cache {
+        return Ok(Vec::new());
+    }
+    let size = settings.runs.max(2 * settings.concurrency);
     let measure = if settings.arrival_rate.is_some() {
         ARRIVALS
     } else {

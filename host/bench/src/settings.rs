@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use keiki_sandbox::{Home, Job, Machine, Output, Prefetch, Template, printable};
+use keiki_sandbox::{Home, Job, Machine, Output, Prefetch, Program, Template, printable};
 
 use crate::{Error, Result};
 
@@ -143,6 +143,12 @@ pub struct Settings {
 impl Settings {
     pub(crate) fn workload(&self) -> Workload {
         self.workload.clone().unwrap_or_else(Workload::standard)
+    }
+
+    /// A booted guest has no interpreter.
+    pub(crate) fn boot_workload(&self) -> Workload {
+        let is_command = |it: &Workload| matches!(it.job.program, Program::Command(_));
+        (self.workload.clone().filter(is_command)).unwrap_or_else(Workload::empty_command)
     }
 }
 

@@ -144,6 +144,10 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         args.rate.is_none_or(|rate| rate >= 0.01),
         "--rate must be at least 0.01"
     );
+    ensure!(
+        args.code.is_none() || args.suites.iter().any(|suite| *suite != Suite::Boot),
+        "a booted guest has no interpreter for --code; give a command after `--`"
+    );
     if let Some(path) = &args.firecracker {
         fs::File::open(path).with_context(|| format!("cannot open {path:?}"))?;
     }

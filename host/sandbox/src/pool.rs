@@ -12,7 +12,8 @@ const COURTESY: Duration = Duration::from_millis(5);
 /// How long the pool waits after failing to make a clone.
 const RETRY_TIME: Duration = Duration::from_secs(1);
 
-/// Keeps clones of a snapshot that have already started and run a throwaway cell.
+/// Keeps clones of a snapshot that have already started. Those of a warm snapshot have also run
+/// a throwaway cell.
 ///
 /// A thread refills it. Dropping it ends that thread and the clones that were not claimed.
 pub struct Pool {
@@ -133,7 +134,7 @@ impl Shared {
 
     fn add(&self) {
         let made = self.snapshot.spawn_unbound().and_then(|mut sandbox| {
-            sandbox.run(&self.snapshot.rehearsal())?;
+            self.snapshot.rehearse(&mut sandbox)?;
             Ok(sandbox)
         });
         let mut state = self.lock();

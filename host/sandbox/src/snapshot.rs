@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use keiki_vmm::{Failure, Gap, Launcher, Source, SpawnOptions, Workspace};
 use rustix::fs::{Mode, OFlags};
@@ -15,6 +16,8 @@ use crate::warm::discard;
 use crate::{Error, Home, Job, Options, Result, Sandbox, WorkspaceMode, find_launcher};
 
 const METADATA_VERSION: u32 = 1;
+/// Enough for a crowded, emulated host.
+const REHEARSAL_TIME: Duration = Duration::from_secs(120);
 
 /// What the host needs to resume a saved machine: a snapshot's `metadata` file, as JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -122,9 +125,22 @@ impl Snapshot {
         let cell = &self.0.metadata.root.rehearsal;
         let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
         let (body, last) = (serde_json::json!(body), serde_json::json!(last));
-        Job::code(format!(
+        let mut job = Job::code(format!(
             "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
-        ))
+        ));
+        job.timeout = Some(REHEARSAL_TIME);
+        job
+    }
+
+    /// Runs the throwaway cell, unless the interpreter holds a user's code, which may be running.
+    pub(crate) fn rehearse(&self, sandbox: &mut Sandbox) -> Result<()> {
+        if !self.0.metadata.pristine {
+            return Ok(());
+        }
+        match sandbox.run(&self.rehearsal())? {
+            output if output.outcome.status == 0 => Ok(()),
+            output => Err(Error::interpreter(output.outcome, output.stderr)),
+        }
     }
 
     /// Makes a sandbox. This returns while its machine is still being built, so a failure of that

@@ -64,10 +64,13 @@ impl Cgroups {
         size: Size,
         gaps: &mut Vec<Gap>,
     ) -> Result<Option<Self>> {
-        let (path, offered) = match &chosen {
+        let (path, mut offered) = match &chosen {
             Some(path) => (path.clone(), offered_by(path)),
             None => nearest().unwrap_or_default(),
         };
+        if !offered.is_empty() && !super::namespaces::has_clone3() {
+            offered.clear();
+        }
         let missing: Vec<_> = CONTROLLERS
             .into_iter()
             .filter(|it| !offered.contains(it))
@@ -82,7 +85,8 @@ impl Cgroups {
             }
             gaps.push(Gap::new(
                 &format!("cgroup limits on the host ({missing})"),
-                "no cgroup v2 above this process delegates them to this user",
+                "no cgroup v2 above this process, and within its own limits, delegates them to \
+                 this user",
                 "run keiki under `systemd-run --user --scope`, with `Delegate=cpu memory pids` \
                  for user@.service, or name such a cgroup in KEIKI_CGROUP",
             ));
@@ -161,18 +165,27 @@ impl Cgroups {
 }
 
 /// The cgroup above this process that offers the most controllers, and of those the nearest.
+///
+/// The search ends at one that has limits, since monitors above it would escape them.
 fn nearest() -> Option<(PathBuf, Vec<&'static str>)> {
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
     let own = membership
         .lines()
         .find_map(|line| line.strip_prefix("0::/"))?;
-    let candidates = Path::new(own)
+    let mut has_passed_a_limit = false;
+    Path::new(own)
         .ancestors()
-        .map(|path| Path::new(MOUNT).join(path));
-    candidates
+        .map(|path| Path::new(MOUNT).join(path))
+        .take_while(|path| !std::mem::replace(&mut has_passed_a_limit, is_limited(path)))
         .map(|path| (offered_by(&path), path))
         .min_by_key(|(offered, _)| CONTROLLERS.len() - offered.len())
         .map(|(offered, path)| (path, offered))
+}
+
+fn is_limited(cgroup: &Path) -> bool {
+    ["memory.max", "memory.high", "cpu.max"].iter().any(|name| {
+        fs::read_to_string(cgroup.join(name)).is_ok_and(|limit| !limit.starts_with("max"))
+    })
 }
 
 fn offered_by(cgroup: &Path) -> Vec<&'static str> {

@@ -24,6 +24,16 @@ pub(crate) const SYSCALLS: [libc::c_long; 3] = [
     libc::SYS_landlock_restrict_self,
 ];
 
+/// When the workspace's thread shuts itself in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Never,
+    /// At the guest's first request, which keeps the cost off a clone's way.
+    OnDemand,
+    /// As soon as it has its directories, since no mount namespace hides the rest.
+    AtOnce,
+}
+
 pub(super) fn probe() -> Result<(), Gap> {
     let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     strict

@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Pid, Resource, Rlimit};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use self::cgroup::Cgroups;
@@ -66,6 +67,8 @@ pub(crate) struct Jail {
     pub(crate) layers: Layers,
     cgroups: Option<Cgroups>,
     proc: OwnedFd,
+    /// Some kernels forget these when a child is born in another cgroup.
+    cpus: Option<CpuSet>,
 }
 
 /// What the launcher has to clean up when a monitor has exited.
@@ -83,15 +86,33 @@ pub(crate) struct Keys {
     files_as: Ids,
 }
 
+/// The process in which a fork has returned.
+pub(crate) enum Side {
+    Monitor(Keys),
+    /// With the monitor's id and pidfd.
+    Launcher(Pid, OwnedFd, Cell),
+}
+
+impl Layers {
+    pub(crate) fn landlock_use(&self) -> landlock::Use {
+        match (self.landlock, self.namespaces) {
+            (false, _) => landlock::Use::Never,
+            (true, true) => landlock::Use::OnDemand,
+            (true, false) => landlock::Use::AtOnce,
+        }
+    }
+}
+
 impl Jail {
     /// Shuts the calling process in, after which it can open no path of the host. Monitors'
     /// cgroups go in `cgroup`, or else in the nearest one above the launcher that will have them.
-    pub(crate) fn build(scratch: &Path, cgroup: Option<PathBuf>, size: Size) -> Result<Self> {
+    pub(crate) fn build(scratch: &Path, cgroup: Option<PathBuf>, mut size: Size) -> Result<Self> {
         let directory = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let proc = rustix::fs::open("/proc", directory, Mode::empty()).context("open /proc")?;
         scratch::enter(scratch).context("create the directory for workspaces' changes")?;
         limit_resources().context("set the monitors' resource limits")?;
 
+        size.memory_bytes += scratch::bytes_in_memory();
         let mut gaps = Vec::new();
         let cgroups = Cgroups::find(cgroup, size, &mut gaps)?;
         let landlock = landlock::probe().map_err(|gap| gaps.push(gap)).is_ok();
@@ -114,11 +135,11 @@ impl Jail {
             layers,
             cgroups,
             proc,
+            cpus: sched_getaffinity(None).ok(),
         })
     }
 
-    /// Prepares for one monitor. Under root, it will reach files as `files_as` if that is given.
-    pub(crate) fn prepare(&mut self, files_as: Option<Ids>) -> Result<(Cell, Keys)> {
+    fn prepare(&mut self, files_as: Option<Ids>) -> Result<(Cell, Keys)> {
         let files_as = files_as.unwrap_or(Ids::NOBODY);
         let owner = self.layers.privileged.then_some(files_as);
         let made = scratch::create(owner, self.layers.namespaces)
@@ -147,16 +168,28 @@ impl Jail {
         Ok((cell, keys))
     }
 
-    /// Forks into the cell. Returns the child's id and pidfd in the parent, and `None` in the child.
+    /// Forks into a new cell. Under root, the child will reach files as `files_as` if that is given.
     ///
     /// # Safety
     ///
     /// The process must have one thread.
     #[expect(unsafe_code, reason = "forks")]
-    pub(crate) unsafe fn fork(&self, keys: &Keys) -> Result<Option<(Pid, OwnedFd)>> {
-        let cgroup = keys.cgroup.as_ref().map(OwnedFd::as_fd);
-        // SAFETY: by the caller's promise.
-        unsafe { namespaces::fork(&self.layers, cgroup) }.context("start a monitor")
+    pub(crate) unsafe fn fork(&mut self, files_as: Option<Ids>) -> Result<Side> {
+        let mut attempt = || {
+            let (cell, keys) = self.prepare(files_as)?;
+            let cgroup = keys.cgroup.as_ref().map(OwnedFd::as_fd);
+            // SAFETY: by the caller's promise.
+            match unsafe { namespaces::fork(&self.layers, cgroup) } {
+                Ok(None) => Ok(Side::Monitor(keys)),
+                Ok(Some((pid, pidfd))) => Ok(Side::Launcher(pid, pidfd, cell)),
+                Err(error) => {
+                    self.release(cell);
+                    Err(error).context("start a monitor")
+                }
+            }
+        };
+        // Until it has a process, a cgroup can be lost to another launcher's sweep.
+        attempt().or_else(|_| attempt()).or_else(|_| attempt())
     }
 
     /// In the child, gives up all that the launcher could do. Returns the process's page map.
@@ -169,6 +202,9 @@ impl Jail {
             keys.cgroup.take(),
             self.cgroups.map(Cgroups::into_directory),
         ));
+        if let Some(cpus) = &self.cpus {
+            let _ = sched_setaffinity(None, cpus);
+        }
         process::chdir("/").context("leave the launcher's directory")?;
         identity::give_up(&self.layers, keys.files_as).context("drop the monitor's privileges")?;
         Ok(pagemap.into())

@@ -85,6 +85,13 @@ fn empty_the_root() -> io::Result<()> {
     Ok(process::fchdir(covered)?)
 }
 
+/// Whether a child can be born in a cgroup. Containers and systemd units often forbid the call.
+pub(super) fn has_clone3() -> bool {
+    // SAFETY: with no arguments, the call fails before it does anything.
+    unsafe { libc::syscall(libc::SYS_clone3, 0usize, 0usize) };
+    io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+}
+
 /// Like `fork`, with the child born in its namespaces and its `cgroup`: moving it there afterwards
 /// would wait for RCU.
 ///
@@ -120,7 +127,6 @@ pub(super) unsafe fn fork(
                 };
                 libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments))
             }
-            // Containers often forbid clone3.
             None => libc::syscall(
                 libc::SYS_clone,
                 flags | libc::SIGCHLD,

@@ -74,8 +74,21 @@ fn open(name: String, owner: Option<Ids>, detached: bool) -> io::Result<Scratch>
 }
 
 /// Removes the directory of a monitor that has exited. What cannot go now is swept later.
+#[expect(unsafe_code, reason = "forks")]
 pub(super) fn remove(name: &str) {
-    let _ = fs::remove_dir(name).or_else(|_| fs::remove_dir_all(name));
+    // A guest can leave any number of files, and the launcher has the next clone to make.
+    // SAFETY: only a launcher, which has one thread, has scratch directories.
+    if fs::remove_dir(name).is_err() && unsafe { libc::fork() } == 0 {
+        crate::fatal::exit_now(fs::remove_dir_all(name).is_err().into());
+    }
+}
+
+/// The room that the directories have, if they are in memory and so count against a cgroup's.
+pub(super) fn bytes_in_memory() -> usize {
+    let tmpfs = rustix::fs::statfs(".")
+        .ok()
+        .filter(|it| it.f_type == libc::TMPFS_MAGIC);
+    tmpfs.map_or(0, |it| it.f_blocks as usize * it.f_bsize as usize)
 }
 
 /// Removes what a killed launcher has left, and says whether there was anything.

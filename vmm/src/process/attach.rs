@@ -76,29 +76,37 @@ impl Attacher {
             if id_maps.len() == MAX_ID_MAPS {
                 id_maps.pop_first();
             }
-            id_maps.insert(owner, self.id_map(owner)?);
+            id_maps.extend(self.id_map(owner).map(|map| (owner, map)));
         }
-        let id_map = id_maps.get(&owner).map(OwnedFd::as_fd);
-        Ok(mounts::detach(directory, read_only, id_map).ok())
+        let detach = |map: &OwnedFd| mounts::detach(directory, read_only, Some(map.as_fd())).ok();
+        Ok(id_maps.get(&owner).and_then(detach))
     }
 
     fn id_map(&self, owner: Ids) -> Result<OwnedFd> {
         let helper = Helper::start(&self.program)?;
         helper.ask::<()>(&Task::HoldUserNamespace, &[])?;
         let path = |name| format!("/proc/{}/{name}", helper.pid());
-        let namespace = fs::write(
-            path("uid_map"),
-            format!("{} {} 1", owner.uid, Ids::NOBODY.uid),
-        )
-        .and_then(|()| {
-            fs::write(
-                path("gid_map"),
-                format!("{} {} 1", owner.gid, Ids::NOBODY.gid),
-            )
-        })
-        .and_then(|()| File::open(path("ns/user")));
+        let namespace = fs::write(path("uid_map"), exchange(owner.uid, Ids::NOBODY.uid))
+            .and_then(|()| fs::write(path("gid_map"), exchange(owner.gid, Ids::NOBODY.gid)))
+            .and_then(|()| File::open(path("ns/user")));
         Ok(namespace.context("map the workspace's owner")?.into())
     }
+}
+
+/// An id map in which two ids change places. A file with an id that is left out cannot be written.
+fn exchange(one: u32, other: u32) -> String {
+    let (low, high) = (one.min(other), one.max(other));
+    let kept = [
+        0..low,
+        low.saturating_add(1)..high,
+        high.saturating_add(1)..u32::MAX,
+    ];
+    let kept = (kept.into_iter().filter(|ids| !ids.is_empty()))
+        .map(|ids| format!("{0} {0} {1}\n", ids.start, ids.len()));
+    let back = (low != high).then(|| format!("{high} {low} 1\n"));
+    kept.chain([format!("{low} {high} 1\n")])
+        .chain(back)
+        .collect()
 }
 
 fn owner_of(directory: BorrowedFd<'_>) -> Result<Ids> {
@@ -107,4 +115,14 @@ fn owner_of(directory: BorrowedFd<'_>) -> Result<Ids> {
         uid: stat.st_uid,
         gid: stat.st_gid,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_id_map_leaves_no_id_out() {
+        let map = "1 1 65533\n65535 65535 4294901760\n0 65534 1\n65534 0 1\n";
+        assert_eq!(super::exchange(0, 65534), map);
+        assert_eq!(super::exchange(5, 5), "0 0 5\n6 6 4294967289\n5 5 1\n");
+    }
 }

@@ -21,7 +21,7 @@ use super::sys;
 use crate::devices::Backends;
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
-use crate::jail::{Cell, Jail, Keys, Size, mounts};
+use crate::jail::{Cell, Jail, Side, Size, mounts};
 use crate::memory::Memory;
 use crate::seccomp::Filters;
 use crate::state::MachineState;
@@ -52,7 +52,8 @@ pub unsafe fn main() -> ExitCode {
     let owner = Channel(unsafe { sys::take_standard_input() }.into());
     // The terminal's signals are for the owner, whose exit then ends everything in order.
     let _ = process::setsid();
-    match obey(&owner) {
+    // SAFETY: by the caller's promise.
+    match unsafe { obey(&owner) } {
         Ok(None) => {}
         Err(error) => refuse(&owner, error),
         Ok(Some((plan, jail, exits))) => {
@@ -82,7 +83,12 @@ fn refuse(owner: &Channel, error: Error) {
 }
 
 /// Does the first message's task. If that is to launch, returns all that is needed for it.
-fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
+///
+/// # Safety
+///
+/// The process must have one thread.
+#[expect(unsafe_code, reason = "forks")]
+unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
     let (task, mut rights) = owner.receive().context("read the launcher's task")?;
     match task {
         Task::Launch {
@@ -102,11 +108,20 @@ fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
             return Ok(Some((plan, jail, exits)));
         }
         Task::Probe(Place { scratch, cgroup }) => {
-            grant(
-                owner,
-                &Jail::build(&scratch, cgroup, Size::default())?.layers,
-                &[],
-            );
+            let mut jail = Jail::build(&scratch, cgroup, Size::default())?;
+            // SAFETY: by the caller's promise.
+            match unsafe { jail.fork(None) }? {
+                Side::Monitor(mut keys) => {
+                    let layers = jail.layers.clone();
+                    jail.lock(&mut keys)?;
+                    grant(owner, layers, &[]);
+                }
+                Side::Launcher(_, _, cell) => {
+                    let _ = retry_on_intr(|| process::wait(WaitOptions::empty()));
+                    jail.release(cell);
+                    jail.finish();
+                }
+            }
         }
         Task::Detach { read_only } => {
             let mount = (rights.take::<OwnedFd>())
@@ -181,33 +196,23 @@ impl Launcher {
     #[expect(unsafe_code, reason = "forks")]
     unsafe fn serve(mut self, plan: Plan) {
         while let Ok((spawn, rights)) = self.next_request() {
-            let (cell, keys) = match self.jail.prepare(spawn.files_as) {
-                Ok(prepared) => prepared,
-                Err(error) => {
-                    refuse(&self.owner, error);
-                    continue;
-                }
-            };
-            let forked = assign(spawn, rights, keys)
+            let forked = assign(&spawn, rights)
                 .context("start a monitor")
+                // SAFETY: by the caller's promise.
                 .and_then(|assignment| {
-                    // SAFETY: by the caller's promise.
-                    Ok((unsafe { self.jail.fork(&assignment.keys) }?, assignment))
+                    Ok((unsafe { self.jail.fork(spawn.files_as) }?, assignment))
                 });
             match forked {
-                Ok((None, assignment)) => {
+                Ok((Side::Monitor(keys), assignment)) => {
                     // Only the descriptors go. Freeing the rest would copy pages that are shared.
                     drop((self.owner, self.exits));
-                    monitor::run(plan, self.jail, assignment)
+                    monitor::run(plan, self.jail, keys, assignment)
                 }
-                Ok((Some((pid, pidfd)), _)) => {
+                Ok((Side::Launcher(pid, pidfd, cell), _)) => {
                     self.monitors.insert(pid.as_raw_pid(), cell);
                     grant(&self.owner, pid.as_raw_pid(), &[pidfd.as_fd()]);
                 }
-                Err(error) => {
-                    self.jail.release(cell);
-                    refuse(&self.owner, error);
-                }
+                Err(error) => refuse(&self.owner, error),
             }
         }
         while self.reap(WaitOptions::empty()) {}
@@ -243,7 +248,7 @@ impl Launcher {
     }
 }
 
-fn assign(spawn: Spawn, mut rights: Rights, keys: Keys) -> io::Result<Assignment> {
+fn assign(spawn: &Spawn, mut rights: Rights) -> io::Result<Assignment> {
     Ok(Assignment {
         owner: Channel(rights.take()?),
         backends: Backends {
@@ -255,6 +260,5 @@ fn assign(spawn: Spawn, mut rights: Rights, keys: Keys) -> io::Result<Assignment
             .map(|bind| bind.receive(&mut rights))
             .transpose()?,
         prefetch: spawn.prefetch,
-        keys,
     })
 }

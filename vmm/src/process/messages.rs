@@ -25,7 +25,7 @@ pub(super) enum Task {
         place: Place,
         origin: Origin,
     },
-    /// Answers with the jail's layers, and exits.
+    /// Answers with the jail's layers from inside it, and exits.
     Probe(Place),
     /// With a directory. The answer comes with a detached mount of it.
     Detach { read_only: bool },

@@ -17,6 +17,7 @@ use crate::devices::virtio::mmio::{Mmio, Transport};
 use crate::error::{Context, Error, Result};
 use crate::fatal;
 use crate::host::Host;
+use crate::jail::landlock::Use;
 use crate::jail::{Jail, Keys};
 use crate::machine::{Built, Machine, Running};
 use crate::memory::{Memory, Recording};
@@ -48,10 +49,9 @@ pub(super) struct Assignment {
     pub(super) backends: Backends,
     pub(super) workspace: Option<(Mode, Option<OwnedFd>)>,
     pub(super) prefetch: Prefetch,
-    pub(super) keys: Keys,
 }
 
-pub(super) fn run(plan: Plan, jail: Jail, assignment: Assignment) -> ! {
+pub(super) fn run(plan: Plan, jail: Jail, mut keys: Keys, assignment: Assignment) -> ! {
     let mut statistics = Statistics::default();
     statistics.mark(Phase::Fork);
     let Assignment {
@@ -59,13 +59,13 @@ pub(super) fn run(plan: Plan, jail: Jail, assignment: Assignment) -> ! {
         backends,
         workspace,
         prefetch,
-        mut keys,
     } = assignment;
     let owner: &'static Channel = Box::leak(Box::new(owner));
     fatal::report_to(|message| owner.send_short(&Reply::Died(message)));
 
     let attempt = || {
-        let (filters, landlock) = (plan.filters, jail.layers.landlock);
+        let (filters, landlock) = (plan.filters, jail.layers.landlock_use());
+        let will_be_bound = workspace.is_some() || matches!(plan.start, Start::Restore(_));
         let pagemap = jail.lock(&mut keys)?;
         statistics.mark(Phase::Jail);
         let recording = (prefetch == Prefetch::Record).then(|| plan.memory.record());
@@ -79,7 +79,7 @@ pub(super) fn run(plan: Plan, jail: Jail, assignment: Assignment) -> ! {
             unbound.bind(built.machine, mode, directory)?;
         }
         let mut events = watch_devices(built.machine)?;
-        let running = built.start(filters, landlock)?;
+        let running = built.start(filters, landlock, will_be_bound)?;
         statistics.mark(Phase::Confine);
         events.add_subscriber(Box::new(Control {
             owner,
@@ -146,7 +146,7 @@ fn watch_devices(machine: &'static Machine) -> Result<EventManager<Box<dyn MutEv
 struct Unbound {
     scratch: Option<OwnedFd>,
     _mount: Option<OwnedFd>,
-    landlock: bool,
+    landlock: Use,
 }
 
 impl Unbound {
@@ -161,7 +161,10 @@ impl Unbound {
         machine
             .devices
             .fs
-            .with(|fs| fs.bind(binding, self.landlock));
+            .with(|fs| fs.bind(binding, self.landlock != Use::Never));
+        if self.landlock == Use::AtOnce {
+            machine.devices.fs.ring();
+        }
         Ok(())
     }
 }

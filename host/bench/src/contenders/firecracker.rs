@@ -47,13 +47,14 @@ impl<'a> Firecracker<'a> {
         settings: &'a Settings,
         program: &Path,
         machine: &Machine,
+        will_be_saved: bool,
     ) -> Result<Self> {
         let files = settings.template.boot_files(machine)?;
         let (staged, initramfs) = stage(&files.initramfs)?;
         let kernel = absolute(&files.kernel)?;
         let config = json!({
             "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": files.command_line},
-            "machine-config": {"vcpu_count": machine.cpus, "mem_size_mib": machine.memory_bytes >> 20},
+            "machine-config": {"vcpu_count": machine.cpus, "mem_size_mib": machine.memory_bytes >> 20, "track_dirty_pages": will_be_saved},
             "drives": [],
             "pmem": [{"id": "root", "path_on_host": settings.template.image(), "read_only": true}],
             "vsock": {"guest_cid": 3, "uds_path": VSOCK},
@@ -77,7 +78,7 @@ impl<'a> Firecracker<'a> {
         warm: &Snapshot,
         build: &Build<'_>,
     ) -> Result<Self> {
-        let mut this = Self::booting(settings, program, &settings.machine)?;
+        let mut this = Self::booting(settings, program, &settings.machine, true)?;
         let (ours, binary) = (warm.directory().to_string_lossy(), sha256_file(program)?);
         let name = format!("firecracker-{}", fingerprint([&*ours, &binary]));
         let store = warm.directory().parent().unwrap_or(settings.home.path());

@@ -12,6 +12,7 @@ use keiki_sandbox::{Build, Job, Output, Snapshot};
 
 use self::firecracker::Firecracker;
 use self::keiki::Keiki;
+pub(crate) use self::process::new_directory;
 use self::qemu::Qemu;
 use crate::sample::{Counts, Mark, Measure, Sample, now};
 use crate::{Result, Settings, Suite, Workload, host};
@@ -67,6 +68,7 @@ impl<'a> Field<'a> {
                     settings,
                     program,
                     &settings.boot_machine,
+                    false,
                 )?));
             }
             if let Some(program) = &settings.qemu {

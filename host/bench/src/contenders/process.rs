@@ -90,8 +90,8 @@ impl Drop for Process {
     }
 }
 
-pub(super) fn new_directory() -> Result<TempDir> {
-    tempfile::tempdir().cannot("create a directory for a peer")
+pub(crate) fn new_directory() -> Result<TempDir> {
+    tempfile::tempdir().cannot("create a temporary directory")
 }
 
 /// A directory that holds `initramfs`, and its path there.

@@ -31,13 +31,22 @@ impl Fs {
         }
     }
 
-    /// Takes effect before the next request, so a job that never looks there pays nothing.
+    /// Takes effect when the serving thread next wakes, so a job that never looks there pays nothing.
     pub(crate) fn bind(&mut self, binding: Binding, use_landlock: bool) {
         self.pending = Some((binding, use_landlock));
     }
 
     pub(crate) fn changes(&self) -> u64 {
         self.server.changes()
+    }
+
+    /// For the serving thread to call before it looks at the queues.
+    pub(crate) fn take_up_binding(&mut self) {
+        if let Some((binding, use_landlock)) = self.pending.take()
+            && let Err(error) = self.take_up(binding, use_landlock)
+        {
+            fatal::exit(format_args!("{}", Failure::from(error)));
+        }
     }
 
     fn take_up(&mut self, binding: Binding, use_landlock: bool) -> Result<()> {
@@ -68,11 +77,6 @@ impl Device for Fs {
     }
 
     fn process(&mut self, queues: &mut [Queue]) -> std::result::Result<(), Violation> {
-        if let Some((binding, use_landlock)) = self.pending.take()
-            && let Err(error) = self.take_up(binding, use_landlock)
-        {
-            fatal::exit(format_args!("{}", Failure::from(error)));
-        }
         for queue in queues {
             while let Some(mut chain) = queue.pop()? {
                 let mut request = Cursor {
