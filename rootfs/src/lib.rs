@@ -8,7 +8,9 @@
 mod assemble;
 mod recipe;
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::io::ErrorKind::{InvalidData, NotFound};
 use std::path::{Path, PathBuf};
 
 use keiki_toolchain::cache::{self, Workshop};
@@ -68,9 +70,13 @@ pub fn fingerprint(name: &str) -> Result<String, Error> {
 pub fn build_stock(name: &str, cache_dir: &Path, job: &Job<'_>) -> Result<Image, Error> {
     let recipe = Recipe::named(name)?;
     let entry = format!("rootfs-{name}-{}", recipe.fingerprint());
-    let directory = cache::get_or_build(cache_dir, &entry, job, |workshop| {
-        build(recipe, workshop, job)
-    })?;
+    let get = || cache::get_or_build(cache_dir, &entry, job, |it| build(recipe, it, job));
+    let directory = get()?;
+    let is_damaged = |error: io::Error| matches!(error.kind(), InvalidData | NotFound);
+    if sha256_of(&directory.join(IMAGE_FILE)).is_err_and(is_damaged) {
+        fs::remove_dir_all(&directory).cannot("remove", &directory)?;
+        get()?;
+    }
 
     let path = directory.join(IMAGE_FILE);
     let owned = |&(name, value): &(&str, &str)| (name.to_owned(), value.to_owned());
@@ -85,8 +91,19 @@ pub fn build_stock(name: &str, cache_dir: &Path, job: &Job<'_>) -> Result<Image,
 }
 
 /// The SHA-256 that was recorded when `image` was built. One recipe need not give the same twice.
-pub fn sha256_of(image: &Path) -> std::io::Result<String> {
-    fs::read_to_string(image.with_file_name(DIGEST_FILE))
+///
+/// An image that has been written to since is hashed again, and is an error if it differs.
+pub fn sha256_of(image: &Path) -> io::Result<String> {
+    let record = File::open(image.with_file_name(DIGEST_FILE))?;
+    let (recorded, written) = (io::read_to_string(&record)?, image.metadata()?.modified()?);
+    if written > record.metadata()?.modified()? {
+        if sha256_file(image).map_err(io::Error::other)? != recorded {
+            return Err(io::Error::new(InvalidData, "it is damaged"));
+        }
+        // It was only copied. If this fails, the next use hashes it too.
+        let _ = record.set_modified(written);
+    }
+    Ok(recorded)
 }
 
 fn build(recipe: &Recipe, workshop: &Workshop, job: &Job<'_>) -> Result<(), Error> {
@@ -94,4 +111,30 @@ fn build(recipe: &Recipe, workshop: &Workshop, job: &Job<'_>) -> Result<(), Erro
     assemble::assemble(recipe, &workshop.scratch, &image, job)?;
     let digest = workshop.output.join(DIGEST_FILE);
     Ok(fs::write(&digest, sha256_file(&image)?).cannot("write", &digest)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, SystemTime};
+
+    use super::*;
+
+    #[test]
+    fn an_image_that_was_written_to_is_hashed_again() {
+        let directory = tempfile::tempdir().unwrap();
+        let image = directory.path().join(IMAGE_FILE);
+        let rewrite = |bytes: &str, seconds| {
+            fs::write(&image, bytes).unwrap();
+            let later = SystemTime::now() + Duration::from_secs(seconds);
+            File::open(&image).unwrap().set_modified(later).unwrap();
+        };
+        rewrite("whole", 0);
+        let digest = sha256_file(&image).unwrap();
+        fs::write(image.with_file_name(DIGEST_FILE), &digest).unwrap();
+
+        rewrite("whole", 10);
+        assert_eq!(sha256_of(&image).unwrap(), digest);
+        rewrite("who", 20);
+        assert_eq!(sha256_of(&image).unwrap_err().kind(), InvalidData);
+    }
 }

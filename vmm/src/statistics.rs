@@ -58,8 +58,9 @@ impl Statistics {
 /// The counters `names` of a paused vCPU, by the API document's section on KVM_GET_STATS_FD.
 #[expect(unsafe_code, reason = "no dependency wraps this ioctl")]
 pub(crate) fn counters<const N: usize>(vcpu: &VcpuFd, names: [&str; N]) -> io::Result<[u64; N]> {
-    // SAFETY: the request takes no argument, and returns a new descriptor.
+    // SAFETY: the request takes no argument.
     let file = match unsafe { ioctl(vcpu, KVM_GET_STATS_FD) } {
+        // SAFETY: the descriptor is new, so nothing else owns it.
         fd @ 0.. => unsafe { File::from_raw_fd(fd) },
         _ => return Err(io::Error::last_os_error()),
     };

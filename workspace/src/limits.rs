@@ -17,6 +17,15 @@ pub struct Limits {
     pub pinned_descriptors: usize,
 }
 
+impl Limits {
+    /// About the most memory that a server within these limits takes.
+    pub fn memory_bytes(&self) -> usize {
+        /// An inode's entries in the tables, with a name of the usual length.
+        const INODE_BYTES: usize = 256;
+        self.inodes * INODE_BYTES + self.listing_bytes + self.layer_bytes
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {

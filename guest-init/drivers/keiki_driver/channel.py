@@ -71,9 +71,10 @@ class Channel:
 
     def answer(self, code: int, results: bytes = b"") -> None:
         """Sends a cell's JSON lines and exit code, in one write unless they are long."""
-        while len(results) > _MAX_DATA_BYTES:
-            self._socket.sendall(_frame(RESULTS, results[:_MAX_DATA_BYTES]))
-            results = results[_MAX_DATA_BYTES:]
+        if len(results) > _MAX_DATA_BYTES:
+            for start in range(0, len(results), _MAX_DATA_BYTES):
+                self._socket.sendall(_frame(RESULTS, results[start : start + _MAX_DATA_BYTES]))
+            results = b""
         end = _frame(EXIT, b"\x10" + _varint(code) if code else b"")
         self._socket.sendall(_frame(RESULTS, results) + end if results else end)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from typing import Any
 
 from .channel import Request
@@ -23,6 +24,7 @@ class Surroundings:
         self._null = os.dup(0)
         self._no_input = sys.stdin
         self._script_folder: list[str] | None = None
+        self._python_path: list[str] = []
 
     def enter(self, request: Request) -> None:
         """Prepares for a cell. Raises OSError if its directory cannot be entered."""
@@ -61,9 +63,7 @@ class Surroundings:
             return
         namespace.pop("__file__", None)
         sys.argv = [""]
-        for folder in self._script_folder:
-            if folder in sys.path:
-                sys.path.remove(folder)
+        _remove_from_path(self._script_folder)
         self._script_folder = None
 
     def _open_stdin(self) -> None:
@@ -73,7 +73,8 @@ class Surroundings:
 
     def _lay_env(self, env: bytes) -> None:
         environ = os.environb
-        for name, old in self._replaced.items():
+        earlier = self._replaced
+        for name, old in earlier.items():
             if old is None:
                 environ.pop(name, None)
             else:
@@ -84,3 +85,20 @@ class Surroundings:
             self._replaced.setdefault(name, environ.get(name))
             environ[name] = value
         self._env = env
+        # Python and the C library read these two only when they start.
+        if b"TZ" in earlier or b"TZ" in self._replaced:
+            time.tzset()
+        if b"PYTHONPATH" in earlier or b"PYTHONPATH" in self._replaced:
+            self._lay_python_path()
+
+    def _lay_python_path(self) -> None:
+        _remove_from_path(self._python_path)
+        folders = os.environ["PYTHONPATH"] if b"PYTHONPATH" in self._replaced else ""
+        self._python_path = [os.path.abspath(it) for it in folders.split(":") if it]
+        sys.path[1:1] = self._python_path
+
+
+def _remove_from_path(folders: list[str]) -> None:
+    for folder in folders:
+        if folder in sys.path:
+            sys.path.remove(folder)

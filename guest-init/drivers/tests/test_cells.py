@@ -81,6 +81,15 @@ class NotebookTest(unittest.TestCase):
         self.assertEqual(self.python.run(check, env=b"A=1\0PATH=/\0A=2\0").value, "(False, '2')")
         self.assertEqual(self.python.run(check).value, "(True, None)")
 
+    def test_the_time_zone_and_the_module_path_take_effect(self) -> None:
+        (self.python.directory / "src").mkdir()
+        (self.python.directory / "src/mine.py").write_text("x = 7")
+        check = "import mine, time; mine.x, time.strftime('%z')"
+        answer = self.python.run(check, env=b"TZ=XXX-9\0PYTHONPATH=src\0")
+        self.assertEqual(answer.value, "(7, '+0900')")
+        check = "import sys; time.strftime('%Z') == 'XXX', any(p[-4:] == '/src' for p in sys.path)"
+        self.assertEqual(self.python.run(check).value, "(False, False)")
+
     def test_the_directory_is_entered_and_importable(self) -> None:
         folder = self.python.directory / "sub"
         self.assertIn("No such file", self.python.run("1", directory=bytes(folder)).failure)

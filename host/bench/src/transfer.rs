@@ -25,11 +25,11 @@ const RUNS_PER_TRANSFER: usize = 10;
 const SERVER: &str = "import socket, threading
 def serve(server):
     peer, _ = server.accept()
-    block = memoryview(bytearray(1 << 20))
-    while order := peer.recv(2, socket.MSG_WAITALL):
+    reader, block = peer.makefile('rb'), bytearray(1 << 20)
+    while order := reader.read(2):
         moved = 0
         for _ in range(order[1]):
-            moved += peer.recv_into(block, 0, socket.MSG_WAITALL) if order[0] else peer.send(block)
+            moved += reader.readinto(block) if order[0] else peer.send(block)
         peer.sendall(moved.to_bytes(8, 'little'))
 server = socket.socket(socket.AF_VSOCK)
 server.bind((socket.VMADDR_CID_ANY, 5000))

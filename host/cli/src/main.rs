@@ -51,16 +51,20 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let mut signals = match Signals::catch() {
+        Ok(signals) => signals,
+        Err(error) => return fail(&error.into()).into(),
+    };
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
-            return ExitCode::from(if error.use_stderr() { FAILURE } else { 0 });
+            if !error.use_stderr() {
+                return ExitCode::SUCCESS;
+            }
+            run::report_usage(&error, &signals);
+            return FAILURE.into();
         }
-    };
-    let mut signals = match Signals::catch() {
-        Ok(signals) => signals,
-        Err(error) => return fail(&error.into()).into(),
     };
     let result = match cli.command {
         Command::Run(args) => run::main(&args, cli.host, &mut signals),

@@ -125,8 +125,10 @@ impl Drop for Qemu {
 }
 
 fn add_machine(qemu: &mut process::Command, command: &Command) {
+    let size = format!("{}M", command.memory_mib);
     // With neither an HPET nor an ACPI timer, the kernel cannot second-guess the TSC's rate.
-    qemu.args(["-machine", "microvm,rtc=on", "-cpu", "max"])
+    qemu.args(["-machine", "microvm,rtc=on,memory-backend=ram"])
+        .args(["-cpu", "max"])
         .args(["-global", "virtio-mmio.force-legacy=false"])
         .args([
             "-nodefaults",
@@ -135,7 +137,12 @@ fn add_machine(qemu: &mut process::Command, command: &Command) {
             "-display",
             "none",
         ])
-        .args(["-m", &format!("{}M", command.memory_mib)])
+        .args(["-m", &size])
+        // Reserving it all would fail on a machine with less RAM, though little of it is touched.
+        .args([
+            "-object",
+            &format!("memory-backend-ram,id=ram,size={size},reserve=off"),
+        ])
         .args(["-smp", &command.cpus.to_string()])
         .args(["-accel", "tcg,tb-size=1024"]);
     if command.clock == Clock::Instructions {

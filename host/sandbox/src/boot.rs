@@ -66,6 +66,7 @@ impl Template {
     /// Boots a sandbox from its kernel, and returns when its init has answered. It can run commands,
     /// but has no interpreter and no workspace. A clone of the [warm](Self::warm) snapshot has both.
     pub fn boot(&self, machine: &Machine, build: &Build<'_>) -> Result<Sandbox> {
+        machine.check()?;
         boot(self, machine, build)
     }
 }
@@ -94,6 +95,7 @@ fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<San
             &root.open_image(home)?,
             source,
         )?,
+        home: home.clone(),
         metadata: Metadata::new(root.clone()),
         pages,
         stored: None,

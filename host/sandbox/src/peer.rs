@@ -66,7 +66,7 @@ impl<'a> Peer<'a> {
         self.last_job += 1;
         let id = JobId(self.last_job);
         self.session.tell(&request(id));
-        self.session.track(id, false, None);
+        self.session.track(id, None, None);
         let mut collector = Collector::default();
         loop {
             match self

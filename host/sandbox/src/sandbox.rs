@@ -11,7 +11,7 @@ use keiki_vmm::{Monitor, Statistics, Workspace};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::output::Collector;
-use crate::session::{Answer, Broken, Session};
+use crate::session::{Answer, Broken, Session, Turn};
 use crate::snapshot::{Metadata, Origin};
 use crate::{Error, Event, Job, Output, Prefetch, Program, Result, WorkspaceMode};
 
@@ -61,7 +61,9 @@ impl Sandbox {
             origin,
             ended: None,
         };
-        if !sandbox.origin.metadata.pristine {
+        if sandbox.origin.metadata.pristine {
+            sandbox.session.interpreter = Some(sandbox.origin.metadata.root.user.clone());
+        } else {
             sandbox.wake()?;
             sandbox.session.flush();
         }
@@ -90,9 +92,13 @@ impl Sandbox {
     /// Starts `job`. Commands run side by side, and code waits for the code before it.
     pub fn start(&mut self, job: &Job) -> Result<JobId> {
         let id = self.next_id();
-        let request = job.request(id, &self.origin.metadata.root);
-        let is_cell = !matches!(job.program, Program::Command(_));
-        self.submit(id, &request, is_cell, job.timeout)
+        let root = &self.origin.metadata.root;
+        let request = job.request(id, root);
+        let turn = (!matches!(job.program, Program::Command(_))).then(|| Turn {
+            user: job.user.as_ref().unwrap_or(&root.user).clone(),
+            is_last: job.last,
+        });
+        self.submit(id, &request, turn, job.timeout)
     }
 
     pub(crate) fn next_id(&mut self) -> JobId {
@@ -104,7 +110,7 @@ impl Sandbox {
         &mut self,
         id: JobId,
         request: &Request<'_>,
-        is_cell: bool,
+        turn: Option<Turn>,
         timeout: Option<Duration>,
     ) -> Result<JobId> {
         self.wake()?;
@@ -115,7 +121,7 @@ impl Sandbox {
             ))
         })?;
         self.session.flush();
-        self.session.track(id, is_cell, timeout);
+        self.session.track(id, turn, timeout);
         Ok(id)
     }
 
@@ -124,7 +130,7 @@ impl Sandbox {
         if self.session.is_tracking(id) || !self.origin.metadata.jobs.contains(&id.0) {
             return Err(Error::Invalid(format!("there is no job {id} to attach to")));
         }
-        self.submit(id, &Request::Attach(id), false, None).map(drop)
+        self.submit(id, &Request::Attach(id), None, None).map(drop)
     }
 
     /// Collects what the job `id` has yet to produce. Other jobs' events are kept for later.
@@ -277,7 +283,14 @@ impl Sandbox {
     ///
     /// Only the memory that has changed is written. A sandbox that has a workspace directory, or
     /// has written to its workspace, cannot be saved.
+    ///
+    /// The snapshot needs its template's root image, which from now on outlives the template.
     pub fn save(&mut self, directory: &Path) -> Result<()> {
+        self.origin.metadata.root.keep_image(&self.origin.home)?;
+        self.write_snapshot(directory)
+    }
+
+    pub(crate) fn write_snapshot(&mut self, directory: &Path) -> Result<()> {
         let origin = self.origin.clone();
         let parent =
             (origin.stored.as_ref()).filter(|it| it.memory_map().layers.len() < MAX_LAYERS);

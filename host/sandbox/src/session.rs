@@ -16,13 +16,15 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use crate::{Captured, Event, Outcome, Stream, printable};
+use crate::{Captured, Event, Outcome, Reason, Stream, printable};
 
 const WINDOW: usize = WINDOW_BYTES as usize;
 /// How long the host listens for a guest to report a timeout before it ends the machine itself.
 const GRACE: Duration = Duration::from_secs(5);
 /// And how much output it takes meanwhile: more than a guest can hold back for a job that has ended.
 const GRACE_BYTES: usize = Captured::MAX_BYTES + 8 * WINDOW;
+/// What a cell is given beyond its timeout when the interpreter must first be started again.
+const RESTART_TIME: Duration = Duration::from_secs(120);
 /// The most events that wait for the caller. Credit bounds their bytes, but not their number.
 const MAX_QUEUED_EVENTS: usize = 1 << 20;
 
@@ -41,8 +43,15 @@ pub(crate) enum Answer {
     Frozen(Vec<u32>),
 }
 
+/// A job's use of the interpreter.
+pub(crate) struct Turn {
+    pub(crate) user: String,
+    /// Whether the interpreter is spent afterwards.
+    pub(crate) is_last: bool,
+}
+
 struct JobState {
-    is_cell: bool,
+    turn: Option<Turn>,
     /// The caller has yet to take the event that says so.
     has_ended: bool,
     timeout: Option<Duration>,
@@ -64,6 +73,8 @@ pub(crate) struct Session {
     jobs: BTreeMap<JobId, JobState>,
     events: VecDeque<Event>,
     pub(crate) answer: Option<Answer>,
+    /// The user as whom an interpreter is known to be running.
+    pub(crate) interpreter: Option<String>,
 }
 
 impl Session {
@@ -75,6 +86,7 @@ impl Session {
             jobs: BTreeMap::new(),
             events: VecDeque::new(),
             answer: None,
+            interpreter: None,
         }
     }
 
@@ -107,9 +119,9 @@ impl Session {
     }
 
     /// Expects frames about the job `id`.
-    pub(crate) fn track(&mut self, id: JobId, is_cell: bool, timeout: Option<Duration>) {
+    pub(crate) fn track(&mut self, id: JobId, turn: Option<Turn>, timeout: Option<Duration>) {
         let state = JobState {
-            is_cell,
+            turn,
             has_ended: false,
             timeout,
             deadline: None,
@@ -129,9 +141,13 @@ impl Session {
     fn start_clocks(&mut self) {
         let mut interpreter_is_free = true;
         for job in self.jobs.values_mut().filter(|job| !job.has_ended) {
-            if (!job.is_cell || std::mem::take(&mut interpreter_is_free)) && job.deadline.is_none()
-            {
-                job.deadline = job.timeout.and_then(|t| Instant::now().checked_add(t));
+            let delay = match &job.turn {
+                Some(_) if !std::mem::take(&mut interpreter_is_free) => continue,
+                Some(turn) if self.interpreter.as_ref() != Some(&turn.user) => RESTART_TIME,
+                _ => Duration::ZERO,
+            };
+            if job.deadline.is_none() {
+                job.deadline = (job.timeout).and_then(|t| (Instant::now() + delay).checked_add(t));
             }
         }
     }
@@ -334,7 +350,11 @@ impl Session {
     }
 
     pub(crate) fn finish(&mut self, id: JobId, outcome: Outcome) -> Result<(), Broken> {
-        self.running(id)?.has_ended = true;
+        let job = self.running(id)?;
+        job.has_ended = true;
+        if let Some(Turn { user, is_last }) = job.turn.take() {
+            self.interpreter = (!is_last && outcome.reason == Reason::Exited).then_some(user);
+        }
         self.events.push_back(Event::Finished(id, outcome));
         self.start_clocks();
         Ok(())
@@ -351,6 +371,13 @@ mod tests {
 
     const JOB: JobId = JobId(1);
 
+    fn turn(user: &str) -> Option<Turn> {
+        Some(Turn {
+            user: user.into(),
+            is_last: false,
+        })
+    }
+
     /// A session with one job, whose guest sends `frames` and hangs up.
     fn hear(frames: &[Frame<'_>]) -> (Session, Broken) {
         let (near, mut far) = UnixStream::pair().unwrap();
@@ -360,7 +387,7 @@ mod tests {
             .for_each(|frame| frame.encode(&mut bytes).unwrap());
         std::thread::spawn(move || far.write_all(&bytes));
         let mut session = Session::new(near);
-        session.track(JOB, false, None);
+        session.track(JOB, None, None);
         loop {
             if let Err(broken) = session.exchange(None, &[]) {
                 return (session, broken);
@@ -403,10 +430,19 @@ mod tests {
     #[test]
     fn a_queued_cells_clock_starts_with_its_turn() {
         let mut session = Session::new(UnixStream::pair().unwrap().0);
-        session.track(JOB, true, None);
-        session.track(JobId(2), true, Some(Duration::from_secs(1)));
+        session.track(JOB, turn("user"), None);
+        session.track(JobId(2), turn("user"), Some(Duration::from_secs(1)));
         assert_eq!(session.jobs[&JobId(2)].deadline, None);
         session.finish(JOB, Exit::default().into()).unwrap();
-        assert!(session.jobs[&JobId(2)].deadline.is_some());
+        assert!(session.jobs[&JobId(2)].deadline.unwrap() < Instant::now() + RESTART_TIME / 2);
+    }
+
+    #[test]
+    fn a_cell_that_waits_for_a_new_interpreter_is_given_the_time() {
+        let mut session = Session::new(UnixStream::pair().unwrap().0);
+        session.interpreter = Some("user".into());
+        let began = Instant::now();
+        session.track(JOB, turn("root"), Some(Duration::from_secs(1)));
+        assert!(session.jobs[&JOB].deadline.unwrap() > began + RESTART_TIME);
     }
 }

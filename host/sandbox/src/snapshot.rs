@@ -61,6 +61,7 @@ impl Metadata {
 /// What sandboxes come from, which lives as long as any of them.
 pub(crate) struct Origin {
     pub(crate) launcher: Launcher,
+    pub(crate) home: Home,
     pub(crate) metadata: Metadata,
     /// The size of RAM.
     pub(crate) pages: usize,
@@ -99,6 +100,7 @@ impl Snapshot {
         let source = Source::Snapshot(&stored);
         Ok(Self(Arc::new(Origin {
             launcher: Launcher::start(&find_launcher()?, home.place(), &image, source)?,
+            home: home.clone(),
             metadata,
             pages: stored.memory_map().pages,
             stored: Some(stored),

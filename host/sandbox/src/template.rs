@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Build, Error, Home, Machine, Result};
 
 const FORMAT_VERSION: u32 = 1;
+/// Beside a root image, this says that a user's snapshot needs it.
+const KEEP_FILE: &str = "needed-by-snapshots";
 const MAX_NAME_BYTES: usize = 64;
 const PLAIN_REHEARSAL: &str = "len(str(sum([1, 2.5]) * 2))";
 const DEFAULT_MEMORY_BYTES: u64 = 1 << 30;
@@ -64,6 +66,14 @@ impl Root {
                 Err(error) => format!("cannot be opened ({error})"),
             };
         Err(Error::Image { path, problem })
+    }
+
+    pub(crate) fn keep_image(&self, home: &Home) -> Result<()> {
+        let path = home.path().join(&self.image).with_file_name(KEEP_FILE);
+        if !path.exists() {
+            File::create(&path).map_err(Error::file("create", &path))?;
+        }
+        Ok(())
     }
 }
 
@@ -175,10 +185,14 @@ impl Template {
         })
     }
 
-    /// Makes this the template that its name stands for.
+    /// Makes this the template that its name stands for, and removes the warm snapshots that no
+    /// machine of it can use.
     pub fn store(&self) -> Result<()> {
         let path = manifest_path(&self.home, &self.name)?;
-        store(&self.manifest, &self.home.templates(), &path).map_err(Error::file("write", &path))
+        store(&self.manifest, &self.home.templates(), &path)
+            .map_err(Error::file("write", &path))?;
+        self.remove_stale_snapshots();
+        Ok(())
     }
 
     /// The names of the stored templates, in order.
@@ -202,8 +216,8 @@ impl Template {
         Ok(names)
     }
 
-    /// Removes the template `name`, its warm snapshots, and its root image if no other template
-    /// uses that. Sandboxes that are running go on.
+    /// Removes the template `name`, its warm snapshots, and its root image unless another template
+    /// uses that or a snapshot has been saved with it. Sandboxes that are running go on.
     pub fn remove(home: &Home, name: &str) -> Result<()> {
         let path = manifest_path(home, name)?;
         let image = Self::open(home, name).map(|template| template.image());
@@ -219,6 +233,7 @@ impl Template {
         match image.parent() {
             Some(entry)
                 if entry.parent() == Some(&home.cache())
+                    && !entry.join(KEEP_FILE).exists()
                     && Self::list(home)?.iter().all(is_elsewhere) =>
             {
                 remove_tree(entry)

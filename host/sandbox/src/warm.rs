@@ -3,11 +3,12 @@
 use std::arch::x86_64::__cpuid;
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use keiki_protocol::{JobId, Request, StartInterpreter};
 use keiki_snapshot::{Draft, WorkingSet};
+use keiki_toolchain::fingerprint;
 
 use crate::boot::CANCEL_TIME;
 use crate::snapshot::Metadata;
@@ -40,7 +41,7 @@ impl Template {
 
         let _lock = lock(&store, build)?;
         if !path.exists() {
-            sweep(&store);
+            sweep(&store, "");
             let staging = tempfile::tempdir_in(&store).map_err(Error::file("write in", &store))?;
             let unrecorded = staging.path().join("snapshot");
             self.freeze(machine, &unrecorded, build)?;
@@ -54,7 +55,7 @@ impl Template {
     /// Names all that a warm snapshot depends on.
     fn key(&self, machine: &Machine) -> Result<String> {
         let kernel = match &machine.kernel {
-            None => format!("{:?}", self.manifest.kernel),
+            None => String::new(),
             Some(path) => {
                 let file = fs::metadata(path).map_err(Error::file("open the kernel", path))?;
                 let path = path.canonicalize().unwrap_or_default();
@@ -67,32 +68,54 @@ impl Template {
             }
         };
         let inputs = format!(
-            "{:?} {:?} {kernel} {} {} {:?} {:x} {:?} {} {} {}",
-            self.manifest.root,
-            self.manifest.preload,
+            "{kernel} {} {} {:?} {:x} {:?}",
             machine.cpus,
             machine.memory_bytes,
             machine.kernel_args,
             __cpuid(1).eax,
             keiki_emulator::tsc_khz(),
+        );
+        Ok(format!(
+            "{}-{}",
+            self.generation(),
+            fingerprint([inputs.as_str()])
+        ))
+    }
+
+    /// Names what the warm snapshots of all its machines depend on.
+    fn generation(&self) -> String {
+        let inputs = format!(
+            "{:?} {:?} {:?} {} {} {}",
+            self.manifest.root,
+            self.manifest.preload,
+            self.manifest.kernel,
             keiki_snapshot::FORMAT_VERSION,
             keiki_vmm::STATE_VERSION,
             env!("GUEST_INIT_SHA256"),
         );
-        Ok(keiki_toolchain::fingerprint([inputs.as_str()]))
+        fingerprint([inputs.as_str()])
+    }
+
+    /// They only take space, so this gives way to a process that is warming the template.
+    pub(crate) fn remove_stale_snapshots(&self) {
+        let store = self.home.warm_snapshots(self.name());
+        if let Ok(lock) = File::open(&store)
+            && lock.try_lock().is_ok()
+        {
+            sweep(&store, &self.generation());
+        }
     }
 
     fn freeze(&self, machine: &Machine, path: &Path, build: &Build<'_>) -> Result<()> {
         build.step("booting the template");
-        machine.check()?;
         let mut sandbox = self.boot(machine, build)?;
         build.step("warming the interpreter");
         let id = sandbox.next_id();
-        sandbox.submit(id, &self.start_request(id), true, Some(WARM_TIME))?;
+        sandbox.submit(id, &self.start_request(id), None, Some(WARM_TIME))?;
         await_success(&mut sandbox, build)?;
         sandbox.run(&first_command())?;
         build.step("saving the warm snapshot");
-        sandbox.save(path)
+        sandbox.write_snapshot(path)
     }
 
     pub(crate) fn start_request(&self, id: JobId) -> Request<'static> {
@@ -179,19 +202,19 @@ fn lock(store: &Path, build: &Build<'_>) -> Result<File> {
     Ok(directory)
 }
 
-fn sweep(store: &Path) {
-    let is_abandoned = |entry: &fs::DirEntry| {
-        let age = entry.metadata().and_then(|metadata| metadata.modified());
-        entry.file_name().as_encoded_bytes().starts_with(b".")
-            && (!keiki_emulator::is_inside()
-                || age.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)))
-    };
-    let entries = fs::read_dir(store).into_iter().flatten().flatten();
-    let abandoned: Vec<PathBuf> = entries
-        .filter(is_abandoned)
-        .map(|entry| entry.path())
-        .collect();
-    for path in abandoned {
-        let _ = remove_tree(&path);
+/// Removes the half-made snapshots, and the whole ones whose names lack the prefix `current`.
+fn sweep(store: &Path, current: &str) {
+    for entry in fs::read_dir(store).into_iter().flatten().flatten() {
+        let is_old = || {
+            let changed = entry.metadata().and_then(|metadata| metadata.modified());
+            changed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
+        };
+        let is_stale = match entry.file_name().as_encoded_bytes() {
+            [b'.', ..] => !keiki_emulator::is_inside() || is_old(),
+            name => !name.starts_with(current.as_bytes()),
+        };
+        if is_stale {
+            let _ = remove_tree(&entry.path());
+        }
     }
 }

@@ -19,7 +19,7 @@ const PREFIX: &str = "keiki-";
 const CONTROLLERS: [&str; 3] = ["memory", "pids", "cpu"];
 const MAX_SPARES: usize = 16;
 /// For the monitor itself, and the page cache through which it serves the workspace.
-const SPARE_BYTES: usize = 256 << 20;
+const SPARE_BYTES: usize = 128 << 20;
 /// The main thread, the workspace's, and KVM's own workers.
 const SPARE_THREADS: u32 = 6;
 const PERIOD_MICROSECONDS: u32 = 100_000;
@@ -46,7 +46,10 @@ impl Size {
         let vcpus = u32::from(self.vcpus);
         match controller {
             // The host's page tables and KVM's take a 256th of the RAM.
-            "memory" => (self.memory_bytes + self.memory_bytes / 128 + SPARE_BYTES).to_string(),
+            "memory" => {
+                let beside = SPARE_BYTES + keiki_workspace::Limits::default().memory_bytes();
+                (self.memory_bytes + self.memory_bytes / 128 + beside).to_string()
+            }
             "pids" => (vcpus + SPARE_THREADS).to_string(),
             // One CPU more, for the devices.
             _ => format!(

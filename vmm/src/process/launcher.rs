@@ -198,8 +198,8 @@ impl Launcher {
         while let Ok((spawn, rights)) = self.next_request() {
             let forked = assign(&spawn, rights)
                 .context("start a monitor")
-                // SAFETY: by the caller's promise.
                 .and_then(|assignment| {
+                    // SAFETY: by the caller's promise.
                     Ok((unsafe { self.jail.fork(spawn.files_as) }?, assignment))
                 });
             match forked {

@@ -106,7 +106,7 @@ fn load_kernel(memory: &GuestMemoryMmap, kernel: &mut &File) -> Result<Loaded> {
     } else if long_enough && start.ends_with(HEADER_MAGIC) {
         let image = BzImage::load(memory, None, kernel, Some(HIGH_MEMORY)).map_err(unloadable)?;
         let header = image.setup_header.unwrap_or_default();
-        if header.xloadflags & XLF_KERNEL_64 as u16 == 0 {
+        if header.xloadflags & XLF_KERNEL_64 == 0 {
             return Err(Error::Kernel("it is not a 64-bit kernel".into()));
         }
         let unpacked_end = header.pref_address.saturating_add(header.init_size.into());

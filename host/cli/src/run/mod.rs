@@ -4,10 +4,11 @@ mod args;
 mod console;
 mod env_file;
 mod files;
+mod output;
 mod relay;
 mod report;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use keiki_emulator::{Choice, choose};
 use keiki_sandbox::{Home, Template, WorkspaceMode};
 
@@ -23,9 +24,22 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &mut Signals) -> Result
     let mut report = Report::new(args.json);
     let result = run(args, choice, signals, &mut report);
     if let Err(error) = &result {
-        report.print_failure(error, signals.status());
+        report.print_failure(error, signals);
     }
     result
+}
+
+/// Gives a program that asked for JSON its object, though its command line was wrong.
+pub(crate) fn report_usage(error: &clap::Error, signals: &Signals) {
+    let own = Vec::from_iter(std::env::args_os().take_while(|word| word != "--"));
+    let has = |word: &str| own.iter().any(|it| it == word);
+    let text = error.to_string();
+    let problem = text
+        .lines()
+        .next()
+        .unwrap_or_default()
+        .trim_start_matches("error: ");
+    Report::new(has("run") && has("--json")).print_failure(&anyhow!("{problem}"), signals);
 }
 
 fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) -> Result<u8> {
@@ -62,7 +76,7 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     let mut sandbox = snapshot.spawn(&options)?;
     report.run_id = Some(sandbox.id().into());
     let outcome = relay::relay(&mut sandbox, &job, signals, report)?;
-    report.print(&outcome)?;
+    report.print(&outcome, signals)?;
 
     let throws_away = options.workspace.is_some() && options.workspace_mode == WorkspaceMode::Copy;
     if throws_away && let Ok(count @ 1..) = sandbox.workspace_changes() {

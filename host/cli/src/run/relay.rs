@@ -23,7 +23,7 @@ pub(super) fn relay(
     let id = sandbox.start(job)?;
     let stdin = io::stdin();
     let mut input_is_open = job.stdin;
-    let mut reader_has_gone = false;
+    let (mut reader_has_gone, mut reader_has_stalled) = (false, false);
     loop {
         let input = (input_is_open && sandbox.input_room(id) > 0).then(|| stdin.as_fd());
         let others: Vec<_> = input.into_iter().chain(signals.bell()).collect();
@@ -34,13 +34,14 @@ pub(super) fn relay(
                 }
                 return Ok(outcome);
             }
-            Some(Event::Output(_, stream, bytes)) if !reader_has_gone => {
-                match report.output(stream, &bytes) {
+            Some(Event::Output(_, stream, bytes)) if !reader_has_gone && !reader_has_stalled => {
+                match report.output(stream, &bytes, signals) {
                     // As in `keiki run -- yes | head`: the job ends as if SIGPIPE had killed it.
                     Err(error) if error.kind() == ErrorKind::BrokenPipe => {
                         reader_has_gone = true;
                         sandbox.signal(id, SIGKILL)?;
                     }
+                    Err(error) if error.kind() == ErrorKind::TimedOut => reader_has_stalled = true,
                     written => written.context("cannot write the job's output")?,
                 }
             }

@@ -1,17 +1,16 @@
 //! What `keiki run` prints: the job's own bytes as they come, or one JSON object at the end.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, Stream};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
 use serde_json::{Value, json};
 
+use super::output::write_all;
+use crate::signals::Signals;
 use crate::{FAILURE, notice};
 
 pub(super) struct Report {
@@ -44,10 +43,15 @@ impl Report {
         self.loaded = Some(Instant::now());
     }
 
-    pub(super) fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn output(
+        &mut self,
+        stream: Stream,
+        bytes: &[u8],
+        signals: &Signals,
+    ) -> io::Result<()> {
         match (stream, self.json) {
-            (Stream::Stdout, false) => return write_all(io::stdout(), bytes),
-            (Stream::Stderr, false) => return write_all(io::stderr(), bytes),
+            (Stream::Stdout, false) => return write_all(io::stdout(), bytes, signals),
+            (Stream::Stderr, false) => return write_all(io::stderr(), bytes, signals),
             (Stream::Stdout, true) => self.stdout.push(bytes),
             (Stream::Stderr, true) => self.stderr.push(bytes),
             (Stream::Results, _) => self.results.push(bytes),
@@ -56,7 +60,7 @@ impl Report {
         Ok(())
     }
 
-    pub(super) fn print(&self, outcome: &Outcome) -> Result<()> {
+    pub(super) fn print(&self, outcome: &Outcome, signals: &Signals) -> Result<()> {
         let results = self.results.cell_results();
         let mut text = String::new();
         if self.json {
@@ -75,8 +79,10 @@ impl Report {
             );
             self.explain(outcome);
         }
-        match write_all(io::stdout(), text.as_bytes()) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        match write_all(io::stdout(), text.as_bytes(), signals) {
+            Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::TimedOut) => {
+                Ok(())
+            }
             written => written.context("cannot write the result"),
         }
     }
@@ -97,8 +103,9 @@ impl Report {
     }
 
     /// With `--json`, a failure of keiki's own is an object too.
-    pub(super) fn print_failure(&self, error: &anyhow::Error, signal_status: Option<u8>) {
+    pub(super) fn print_failure(&self, error: &anyhow::Error, signals: &Signals) {
         if self.json {
+            let signal_status = signals.status();
             let reason = match (signal_status, error.downcast_ref()) {
                 (Some(_), _) => json!(Reason::Signal),
                 (_, Some(Error::Crashed { .. } | Error::Monitor(_))) if self.run_id.is_some() => {
@@ -108,7 +115,7 @@ impl Report {
             };
             let error = failure("KeikiError", &format!("{error:#}"));
             let text = self.object(signal_status.unwrap_or(FAILURE), reason, Some(error));
-            let _ = write_all(io::stdout(), text.as_bytes());
+            let _ = write_all(io::stdout(), text.as_bytes(), signals);
         }
     }
 
@@ -153,17 +160,4 @@ fn exception(result: &CellResult) -> Value {
     let mut error = json!(result);
     error.as_object_mut().map(|fields| fields.remove("type"));
     error
-}
-
-/// Writes without a buffer, and waits if another program has left the descriptor non-blocking.
-fn write_all(output: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match rustix::io::write(&output, bytes) {
-            Ok(written) => bytes = bytes.split_at(written).1,
-            Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&output, PollFlags::OUT)], None)),
-            Err(Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(())
 }
