@@ -85,5 +85,8 @@ fn the_interpreter_comes_back_after_a_timeout() {
     let mut job = Job::code("while True: pass");
     job.timeout = Some(Duration::from_millis(200));
     assert_eq!(sandbox.run(&job).unwrap().outcome.reason, Reason::Timeout);
-    assert_eq!(eval(&mut sandbox, "1 + 1"), "2");
+    // Its time does not run while pandas is imported again.
+    let mut next = Job::code("1 + 1");
+    next.timeout = Some(Duration::from_secs(2));
+    assert_eq!(sandbox.run(&next).unwrap().value().unwrap(), "2");
 }

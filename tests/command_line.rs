@@ -1,15 +1,17 @@
 //! The `keiki` command, as a user types it.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::path::Path;
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Command, Stdio};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::fixture::{bare, repository, warm};
+use crate::fixture::{bare, repository};
+use crate::program::{
+    Exits, KEIKI, assert_refused, descendants, keiki, run, spawn_until_ready, summary,
+};
 
 crate::tests![
     the_main_job_prints_the_sums,
@@ -19,36 +21,11 @@ crate::tests![
     limits_end_a_job_with_their_own_status,
     discarded_changes_are_mentioned,
     a_closed_output_ends_the_job,
+    one_signal_ends_a_run_whose_reader_has_stalled,
     nothing_outlives_an_interrupted_or_killed_run,
     bad_snapshots_and_kernels_get_one_message,
     a_full_disk_leaves_nothing_half_written,
 ];
-
-const KEIKI: &str = env!("CARGO_BIN_EXE_keiki");
-
-fn keiki(args: &[&str]) -> Command {
-    warm();
-    let mut command = Command::new(KEIKI);
-    command.arg("run").args(args).current_dir(repository());
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    command
-}
-
-fn summary(output: Output) -> (Option<i32>, String, String) {
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (
-        output.status.code(),
-        text(output.stdout),
-        text(output.stderr),
-    )
-}
-
-fn run(command: &mut Command) -> (Option<i32>, String, String) {
-    summary(command.output().unwrap())
-}
 
 fn the_main_job_prints_the_sums() {
     let code = r#"import pandas as pd; pd.read_csv("sales.csv").groupby("region").amount.sum()"#;
@@ -92,6 +69,8 @@ fn a_file_runs_with_its_neighbours_and_its_variables() {
     let mut command = keiki(&[
         "--workspace",
         ".",
+        "--workspace-mode",
+        "read-only",
         "--file",
         "app/main.py",
         "--env-file",
@@ -134,6 +113,14 @@ fn json_holds_results_errors_and_exact_bytes() {
     assert_eq!(
         (&crashed["exit_code"], &crashed["reason"]),
         (&json!(125), &json!("crashed"))
+    );
+    let (_, misused, _) = run(&mut keiki(&["--json", "--timeout", "soon", "--code", "1"]));
+    let misused: Value = serde_json::from_str(&misused).unwrap();
+    assert!(
+        misused["error"]["value"]
+            .as_str()
+            .unwrap()
+            .contains("--timeout")
     );
 }
 
@@ -185,24 +172,21 @@ fn a_closed_output_ends_the_job() {
     assert_eq!(child.wait().unwrap().code(), Some(141));
 }
 
-fn descendants(pid: Pid) -> Vec<Pid> {
-    let pid = pid.as_raw_pid();
-    let list = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
-    let children = list
-        .split_whitespace()
-        .map(|id| Pid::from_raw(id.parse().unwrap()).unwrap());
-    children
-        .flat_map(|child| [vec![child], descendants(child)].concat())
-        .collect()
+fn one_signal_ends_a_run_whose_reader_has_stalled() {
+    let mut child = spawn_until_ready(&mut keiki(&["--", "sh", "-c", "echo ready; exec yes"]));
+    let pipe = child.stdout.as_ref().unwrap();
+    let half = rustix::pipe::fcntl_getpipe_size(pipe).unwrap() as u64 / 2;
+    while rustix::io::ioctl_fionread(pipe).unwrap() < half {
+        std::thread::yield_now();
+    }
+    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(143));
 }
 
 fn nothing_outlives_an_interrupted_or_killed_run() {
     for (signal, status) in [(Signal::INT, Some(130)), (Signal::KILL, None)] {
         let script = "echo data > file; echo ready; exec sleep 100000";
-        let mut child: Child = keiki(&["--", "sh", "-c", script]).spawn().unwrap();
-        BufReader::new(child.stdout.as_mut().unwrap())
-            .read_line(&mut String::new())
-            .unwrap();
+        let mut child = spawn_until_ready(&mut keiki(&["--", "sh", "-c", script]));
         let processes = descendants(Pid::from_child(&child));
         let monitor = processes.last().unwrap().as_raw_pid();
         let scratch = crate::fixture::home().scratch();
@@ -216,25 +200,13 @@ fn nothing_outlives_an_interrupted_or_killed_run() {
         let own = directories
             .find(|path| inode(path).is_some() && held.contains(&inode(path)))
             .unwrap();
-        let exits: Vec<_> = processes
-            .iter()
-            .map(|pid| pidfd_open(*pid, PidfdFlags::empty()).unwrap())
-            .collect();
+        let exits = Exits::new(processes);
 
         kill_process(Pid::from_child(&child), signal).unwrap();
         assert_eq!(child.wait().unwrap().code(), status);
-        for exit in exits {
-            poll(&mut [PollFd::new(&exit, PollFlags::IN)], None).unwrap();
-        }
+        exits.wait();
         assert!(!own.exists());
     }
-}
-
-#[track_caller]
-fn assert_refused(command: &mut Command, words: &str) {
-    let (status, stdout, stderr) = run(command);
-    assert_eq!((status, &*stdout), (Some(125), ""), "{stderr}");
-    assert!(stderr.lines().last().unwrap().contains(words), "{stderr}");
 }
 
 fn bad_snapshots_and_kernels_get_one_message() {
@@ -290,8 +262,15 @@ fn bad_snapshots_and_kernels_get_one_message() {
     );
 }
 
-/// The small disk is a tmpfs in a mount namespace of the command's own.
+/// The small disk is a tmpfs in a mount namespace of the command's own. On a host that refuses to
+/// make one, the test moves to the emulated host.
 fn a_full_disk_leaves_nothing_half_written() {
+    let probe = Command::new("unshare")
+        .args(["--map-root-user", "--mount", "true"])
+        .output();
+    if !probe.unwrap().status.success() && !keiki_emulator::is_inside() {
+        return assert_eq!(crate::in_emulated_host(["a_full_disk"]), 0);
+    }
     let (home, _) = bare();
     let script = r#"mkdir "$KEIKI_HOME/warm" && mount -t tmpfs -o size=4M small "$KEIKI_HOME/warm" &&
         "$0" run --template bare -- true; status=$?; ls -A "$KEIKI_HOME/warm/bare"; exit $status"#;

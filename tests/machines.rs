@@ -45,7 +45,8 @@ cpu";
 
 /// The kernel lies beneath the hole, and takes a process's pages from above it first.
 fn memory_on_both_sides_of_the_hole_comes_back() {
-    let mut full = boot(|machine, _| machine.memory_bytes = 4 << 30);
+    let (_home, snapshot) = warm_with(|machine, _| machine.memory_bytes = 4 << 30);
+    let mut full = spawn(&snapshot.unwrap());
     assert!(sh(&mut full, "sudo cat /proc/iomem").contains("100000000-13fffffff : System RAM"));
     let sum = eval(
         &mut full,

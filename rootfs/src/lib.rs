@@ -22,8 +22,6 @@ use crate::recipe::Recipe;
 pub const STOCK: &[&str] = &[recipe::PYTHON.name];
 
 const IMAGE_FILE: &str = "root.erofs";
-/// Hashing an image takes too long to do on each use, so the result is kept beside it.
-const DIGEST_FILE: &str = "root.erofs.sha256";
 
 /// A built root image, and how to run programs in it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,11 +88,16 @@ pub fn build_stock(name: &str, cache_dir: &Path, job: &Job<'_>) -> Result<Image,
     })
 }
 
+/// Hashing an image takes too long to do on each use, so the result is kept beside it.
+pub fn digest_path(image: &Path) -> PathBuf {
+    image.with_extension("erofs.sha256")
+}
+
 /// The SHA-256 that was recorded when `image` was built. One recipe need not give the same twice.
 ///
 /// An image that has been written to since is hashed again, and is an error if it differs.
 pub fn sha256_of(image: &Path) -> io::Result<String> {
-    let record = File::open(image.with_file_name(DIGEST_FILE))?;
+    let record = File::open(digest_path(image))?;
     let (recorded, written) = (io::read_to_string(&record)?, image.metadata()?.modified()?);
     if written > record.metadata()?.modified()? {
         if sha256_file(image).map_err(io::Error::other)? != recorded {
@@ -109,7 +112,7 @@ pub fn sha256_of(image: &Path) -> io::Result<String> {
 fn build(recipe: &Recipe, workshop: &Workshop, job: &Job<'_>) -> Result<(), Error> {
     let image = workshop.output.join(IMAGE_FILE);
     assemble::assemble(recipe, &workshop.scratch, &image, job)?;
-    let digest = workshop.output.join(DIGEST_FILE);
+    let digest = digest_path(&image);
     Ok(fs::write(&digest, sha256_file(&image)?).cannot("write", &digest)?)
 }
 
@@ -130,7 +133,7 @@ mod tests {
         };
         rewrite("whole", 0);
         let digest = sha256_file(&image).unwrap();
-        fs::write(image.with_file_name(DIGEST_FILE), &digest).unwrap();
+        fs::write(digest_path(&image), &digest).unwrap();
 
         rewrite("whole", 10);
         assert_eq!(sha256_of(&image).unwrap(), digest);

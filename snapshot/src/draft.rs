@@ -61,6 +61,18 @@ impl Draft {
         Ok(())
     }
 
+    /// Moves the layers of `source`, which is on the same file system, and of no use afterwards.
+    pub fn take_layers(&mut self, source: Snapshot) -> Result<()> {
+        let layers = source.memory_map().layers.iter().zip(&source.layers);
+        for (index, (layer, (_, entry))) in layers.enumerate() {
+            let path = self.next_layer_path();
+            fs::rename(source.directory().join(layer_name(index)), &path)
+                .map_err(Error::io("create", &path))?;
+            self.record_layer(layer.clone(), *entry);
+        }
+        Ok(())
+    }
+
     /// Creates the next layer's file, for [`Layer::write`] to fill.
     pub fn create_layer(&self) -> Result<File> {
         let path = self.next_layer_path();

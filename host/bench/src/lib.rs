@@ -15,6 +15,7 @@ mod load;
 mod report;
 mod sample;
 mod settings;
+mod staging;
 mod statistics;
 mod transfer;
 
@@ -28,6 +29,11 @@ pub use crate::settings::{Settings, Suite, Workload};
 /// Runs the suites that `settings` names. This needs a usable KVM.
 pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
     host::prepare(settings)?;
+    // The pages of a tmpfs cannot be evicted.
+    if settings.owns_emulated_host && !settings.cold_cache {
+        build.step("copying the programs and the template to memory");
+        staging::stage(settings)?;
+    }
     let field = Field::new(settings, build)?;
     let mut samples = Vec::new();
     for suite in &settings.suites {

@@ -130,6 +130,8 @@ pub struct Settings {
     pub pinned_cpus: Vec<usize>,
     /// Whether snapshots, the image and the kernel leave the page cache before each sample.
     pub cold_cache: bool,
+    /// Whether this runs in an emulated host that was started for it alone, whose mounts it may change.
+    pub owns_emulated_host: bool,
     /// Whether keiki maps its working set ahead.
     pub prefetch: Prefetch,
     /// The `keiki` program, to measure as a whole.

@@ -15,6 +15,7 @@ use crate::host::{self, Emulation, Needs};
 use crate::signals::Signals;
 use crate::{notice, progress, units};
 
+const OWNS_HOST: &str = "KEIKI_BENCH_OWNS_HOST";
 const BOOT_MEMORY_BYTES: u64 = 128 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -167,7 +168,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         home: &settings.home,
         machine: &settings.machine,
         writable: Some(args.output.clone()),
-        env: Vec::new(),
+        env: vec![(OWNS_HOST.into(), "1".into())],
         emulation: Emulation {
             clock: if args.instruction_clock {
                 Clock::Instructions
@@ -226,6 +227,7 @@ impl Args {
             clones: self.clones as usize,
             pinned_cpus: self.pin.clone(),
             cold_cache: self.page_cache == Cache::Cold,
+            owns_emulated_host: keiki_emulator::is_inside() && env::var_os(OWNS_HOST).is_some(),
             prefetch: if self.prefetch == Switch::On {
                 Prefetch::On
             } else {

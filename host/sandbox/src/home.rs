@@ -49,8 +49,13 @@ impl Home {
         self.0.join("templates")
     }
 
+    /// The warm snapshots of all templates.
+    pub fn warm(&self) -> PathBuf {
+        self.0.join("warm")
+    }
+
     pub(crate) fn warm_snapshots(&self, template: &str) -> PathBuf {
-        self.0.join("warm").join(template)
+        self.warm().join(template)
     }
 
     /// The layers of the jail that this host cannot provide, found by building one.

@@ -252,6 +252,13 @@ impl Template {
         self.home.path().join(&self.manifest.root.image)
     }
 
+    /// The files that are opened to use it, apart from a kernel and a warm snapshot.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let manifest = manifest_path(&self.home, &self.name);
+        let digest = keiki_rootfs::digest_path(&self.image());
+        manifest.into_iter().chain([self.image(), digest]).collect()
+    }
+
     /// The SHA-256 of the root image, in hexadecimal.
     pub fn image_sha256(&self) -> &str {
         &self.manifest.root.sha256

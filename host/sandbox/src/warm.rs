@@ -139,8 +139,10 @@ impl Template {
         let source = keiki_snapshot::Snapshot::open(unrecorded)?;
         let metadata = Metadata::new(self.manifest.root.clone()).encode()?;
         let published = Draft::new(path, source.memory_map().pages).and_then(|mut draft| {
-            draft.inherit(&source)?;
-            draft.commit(source.state(), &metadata, working_set)
+            let state = source.state().to_vec();
+            // The emulated host's share loses track of an open file whose first link is removed.
+            draft.take_layers(source)?;
+            draft.commit(&state, &metadata, working_set)
         });
         match published {
             // Emulated hosts do not see each other's locks, so another may have been quicker.

@@ -79,8 +79,12 @@ impl<'a> Firecracker<'a> {
         build: &Build<'_>,
     ) -> Result<Self> {
         let mut this = Self::booting(settings, program, &settings.machine, true)?;
-        let (ours, binary) = (warm.directory().to_string_lossy(), sha256_file(program)?);
-        let name = format!("firecracker-{}", fingerprint([&*ours, &binary]));
+        // With keiki's name in front, it is removed when that is.
+        let ours = warm.directory().file_name().unwrap_or_default().display();
+        let name = format!(
+            "{ours}-firecracker-{}",
+            fingerprint([&*sha256_file(program)?])
+        );
         let store = warm.directory().parent().unwrap_or(settings.home.path());
         this.snapshot = Some(cache::get_or_build(store, &name, build, |shop| {
             build.step("warming the template under Firecracker");

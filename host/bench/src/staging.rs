@@ -1,0 +1,38 @@
+//! In the emulated host, moves all that is timed off the share and into memory.
+//!
+//! Opening a file of the share is a round trip to the emulator, which a real host would not make,
+//! and which costs most to the monitor that opens most. The copies have small pages, as ext4's do.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use keiki_sandbox::find_launcher;
+use rustix::mount::{MountFlags, mount, mount_bind};
+
+use crate::error::Context;
+use crate::{Result, Settings};
+
+const MEMORY: &str = "/dev/shm";
+
+/// Covers each file with its copy. The warm snapshots are made afresh.
+pub(crate) fn stage(settings: &Settings) -> Result<()> {
+    let template = &settings.template;
+    let kernel = (settings.machine.kernel.clone()).unwrap_or_else(|| template.kernel());
+    let mut files = vec![settings.keiki.clone(), find_launcher()?, kernel];
+    files.extend(settings.firecracker.clone());
+    files.extend(template.files());
+    for (index, file) in files.iter().enumerate() {
+        cover(file, &Path::new(MEMORY).join(index.to_string())).cannot("copy a file to memory")?;
+    }
+    let warm = settings.home.warm();
+    fs::create_dir_all(&warm)
+        .and_then(|()| Ok(mount("tmpfs", &warm, "tmpfs", MountFlags::empty(), None)?))
+        .cannot("keep the warm snapshots in memory")
+}
+
+fn cover(file: &Path, copy: &Path) -> io::Result<()> {
+    fs::copy(file, copy)?;
+    File::open(copy)?.set_modified(file.metadata()?.modified()?)?;
+    Ok(mount_bind(copy, file)?)
+}

@@ -1,0 +1,241 @@
+//! A live monitor, seen from outside.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use keiki_sandbox::{Gap, Options, Pool};
+use rustix::process::{Pid, geteuid};
+
+use crate::fixture::{bare, home, sh, warm};
+use crate::program::{KEIKI, assert_refused, descendants, keiki, spawn_until_ready, whole_summary};
+
+crate::tests![
+    a_cold_monitor_is_jailed,
+    a_pooled_monitor_is_jailed,
+    an_ordinary_users_monitor_is_jailed,
+    a_missing_layer_is_named_with_its_fix,
+    a_cgroup_that_cannot_hold_the_limits_is_refused,
+];
+
+const NOBODY: u32 = 65534;
+
+struct Monitor(PathBuf);
+
+impl Monitor {
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.join(name)).unwrap()
+    }
+
+    fn entries(&self, name: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.0.join(name)).unwrap();
+        entries.map(|entry| entry.unwrap().path()).collect()
+    }
+
+    fn assert_threads_are_confined(&self, user: u32) {
+        let mut names = Vec::new();
+        for thread in self.entries("task") {
+            let status = fs::read_to_string(thread.join("status")).unwrap();
+            let name = status.lines().next().unwrap().trim_start_matches("Name:\t");
+            // KVM's own worker is listed among the threads, and never leaves the kernel.
+            if name.starts_with("kvm-") {
+                continue;
+            }
+            let ids = format!("Uid:\t{user}\t{user}\t{user}\t");
+            let none = ["CapPrm", "CapEff", "CapAmb"].map(|set| format!("{set}:\t{:016}", 0));
+            for line in ["Seccomp:\t2", "NoNewPrivs:\t1", &ids]
+                .into_iter()
+                .chain(none.iter().map(|it| &**it))
+            {
+                assert!(status.contains(line), "{line} in {status}");
+            }
+            names.push(name.to_owned());
+        }
+        names.sort();
+        assert_eq!(names, ["keiki-launcher", "vcpu0", "workspace"]);
+    }
+
+    fn assert_it_sees_nothing(&self) {
+        for kind in ["user", "mnt", "pid", "ipc", "uts", "net"] {
+            let namespace = |process: &Path| fs::read_link(process.join("ns").join(kind)).unwrap();
+            assert_ne!(namespace(&self.0), namespace("/proc/self".as_ref()));
+        }
+        assert_eq!(
+            (self.entries("root"), self.entries("cwd")),
+            (vec![], vec![])
+        );
+        assert!(
+            !self.read("net/fib_trie").contains("host"),
+            "it has an address"
+        );
+        for descriptor in self.entries("fd").iter().filter(|path| path.is_dir()) {
+            let inode = |path: &Path| path.metadata().unwrap().ino();
+            let is_top = inode(descriptor) == inode(&descriptor.join(".."));
+            assert!(is_top, "`..` leads out of {:?}", fs::read_link(descriptor));
+        }
+    }
+
+    fn assert_it_holds_only_its_own(&self) {
+        assert_eq!(self.read("environ"), "");
+        let own = ["anon_inode:", "socket:", "/dev/null", "/proc/", "/pagemap"];
+        for descriptor in self.entries("fd").iter().filter(|path| !path.is_dir()) {
+            let target = fs::read_link(descriptor).unwrap();
+            let target = target.to_str().unwrap();
+            assert!(
+                own.iter().any(|kind| target.contains(kind)),
+                "it holds {target}"
+            );
+        }
+        let limits = self.read("limits");
+        let core = limits
+            .lines()
+            .find(|line| line.starts_with("Max core"))
+            .unwrap();
+        assert_eq!(Vec::from_iter(core.split_whitespace())[4..6], ["0", "0"]);
+    }
+
+    fn assert_it_is_capped(&self) {
+        let membership = self.read("cgroup");
+        let path = membership
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .unwrap();
+        let read =
+            |name| fs::read_to_string(Path::new("/sys/fs/cgroup").join(path).join(name)).unwrap();
+        assert_eq!(read("cgroup.procs").lines().count(), 1);
+        for limit in ["memory.max", "cpu.max", "pids.max"] {
+            assert!(!read(limit).starts_with("max"), "{limit}");
+        }
+    }
+}
+
+/// A real host may lack layers, and then keiki must have said so. The emulated one has them all.
+fn assert_jailed(pid: i32, user: u32, gaps: &[Gap]) {
+    assert!(gaps.is_empty() || !keiki_emulator::is_inside(), "{gaps:?}");
+    let has = |layer: &str| {
+        let gap = gaps.iter().find(|gap| gap.layer.contains(layer));
+        gap.inspect(|gap| eprintln!("not checked: {}", gap.layer))
+            .is_none()
+    };
+    let monitor = Monitor(format!("/proc/{pid}").into());
+    monitor.assert_threads_are_confined(user);
+    monitor.assert_it_holds_only_its_own();
+    if has("namespaces") {
+        monitor.assert_it_sees_nothing();
+    }
+    if has("cgroup") {
+        monitor.assert_it_is_capped();
+    }
+}
+
+fn assert_ours_is_jailed(start: impl FnOnce(&Options) -> keiki_sandbox::Sandbox) {
+    let project = tempfile::tempdir().unwrap();
+    let mut options = Options::default();
+    options.workspace = Some(project.path().into());
+    let mut sandbox = start(&options);
+    sh(&mut sandbox, "ls /workspace");
+    let user = if geteuid().is_root() {
+        NOBODY
+    } else {
+        geteuid().as_raw()
+    };
+    assert_jailed(sandbox.pid(), user, warm().jail_gaps());
+}
+
+fn a_cold_monitor_is_jailed() {
+    assert_ours_is_jailed(|options| warm().spawn(options).unwrap());
+}
+
+fn a_pooled_monitor_is_jailed() {
+    let pool = Pool::new(warm().clone(), 1).unwrap();
+    pool.wait_until_full().unwrap();
+    assert_ours_is_jailed(|options| pool.claim(options).unwrap());
+}
+
+/// Root lends a user the programs, the cache and a cgroup, as a login session would.
+const AS_A_USER: &str = r#"set -e
+    rm "$KEIKI_HOME/cache"; mkdir "$KEIKI_HOME/cache" "$KEIKI_HOME/bin"
+    chown -R 4242 "$KEIKI_HOME" "$PWD"
+    mount --bind "$CACHE" "$KEIKI_HOME/cache"; mount --bind "${1%/*}" "$KEIKI_HOME/bin"
+    mkdir -p "$SESSION/shell"; echo '+cpu +memory +pids' > "$SESSION/cgroup.subtree_control"
+    chown -R 4242 "$SESSION"; echo $$ > "$SESSION/shell/cgroup.procs"
+    shift; TMPDIR="$KEIKI_HOME" exec setpriv --reuid 4242 --regid "$(stat -c %g /dev/kvm)" \
+        --clear-groups "$KEIKI_HOME/bin/keiki" "$@""#;
+
+fn an_ordinary_users_monitor_is_jailed() {
+    let ((own, _), project) = (bare(), tempfile::tempdir().unwrap());
+    let session = PathBuf::from(format!("/sys/fs/cgroup/keiki-test-{}", std::process::id()));
+    let (mut command, user) = match geteuid().as_raw() {
+        0 => (Command::new("unshare"), 4242),
+        user => (Command::new(KEIKI), user),
+    };
+    if geteuid().is_root() {
+        command.args(["--mount", "sh", "-c", AS_A_USER, "sh", KEIKI]);
+        command
+            .env("CACHE", home().cache())
+            .env("SESSION", &session);
+    }
+    command
+        .env("KEIKI_HOME", own.path())
+        .current_dir(project.path());
+    command.args([
+        "run",
+        "--template",
+        "bare",
+        "--workspace",
+        ".",
+        "--workspace-mode",
+        "write-through",
+    ]);
+    let mut child =
+        spawn_until_ready(command.args(["--", "sh", "-c", "mkdir made; echo ready; cat"]));
+
+    let monitor = descendants(Pid::from_child(&child)).pop().unwrap();
+    assert_jailed(monitor.as_raw_pid(), user, warm().jail_gaps());
+    assert_eq!(project.path().join("made").metadata().unwrap().uid(), user);
+    let exits = crate::program::Exits::of(&child);
+    drop(child.stdin.take());
+    assert!(child.wait().unwrap().success());
+    exits.wait();
+    if geteuid().is_root() {
+        // This fails if keiki has left a cgroup in it.
+        fs::remove_dir(session.join("shell"))
+            .and_then(|()| fs::remove_dir(session))
+            .unwrap();
+    }
+}
+
+/// On a host that has namespaces, they are turned off in a user namespace of the command's own.
+fn a_missing_layer_is_named_with_its_fix() {
+    let lacking = warm()
+        .jail_gaps()
+        .iter()
+        .find(|gap| gap.layer.contains("namespaces"));
+    let without_namespaces = |args: &[&str]| {
+        let script = r#"echo 0 > /proc/sys/user/max_user_namespaces && exec "$@""#;
+        let mut command = Command::new(if lacking.is_some() { KEIKI } else { "unshare" });
+        if lacking.is_none() {
+            command.args(["--map-root-user", "sh", "-c", script, "sh", KEIKI]);
+        }
+        whole_summary(command.args(args).output().unwrap())
+    };
+    let fix = lacking.map_or("sysctl user.max_user_namespaces", |gap| &gap.fix);
+    let names_it = |text: &str| text.contains("namespaces") && text.contains(fix);
+    let (status, stdout, stderr) = without_namespaces(&["run", "--code", "6 * 7"]);
+    assert!(
+        (status, &*stdout) == (Some(0), "42\n") && names_it(&stderr),
+        "{stderr}"
+    );
+    let (_, report, _) = without_namespaces(&["doctor"]);
+    assert!(names_it(&report), "{report}");
+}
+
+fn a_cgroup_that_cannot_hold_the_limits_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut command = keiki(&["--", "true"]);
+    assert_refused(
+        command.env("KEIKI_CGROUP", directory.path()),
+        "memory, pids, cpu",
+    );
+}
