@@ -10,17 +10,23 @@
     reason = "this is how tests fail"
 )]
 
+mod bench;
+mod budgets;
 mod cells;
 mod clones;
 mod command_line;
-mod confinement;
+mod control;
 mod exec;
 mod fixture;
+mod jail;
 mod machines;
+mod pool;
+mod program;
 mod software;
 mod vsock;
 mod workspace;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use keiki_emulator::{Choice, Command, Emulator, Placement, choose, shell_status};
@@ -38,18 +44,25 @@ pub(crate) use tests;
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
-    if !arguments.list
-        && let Some(status) = run_in_emulated_host()
-    {
-        return status.into();
+    if !arguments.list {
+        // Building needs this machine's tools and network, so it comes first.
+        fixture::python();
+        let choice = std::env::var("KEIKI_HOST").map_or(Choice::Auto, |it| it.parse().unwrap());
+        if choose(choice).unwrap() != Placement::Here {
+            return in_emulated_host(std::env::args_os().skip(1)).into();
+        }
     }
     let modules = [
+        bench::TESTS,
+        budgets::TESTS,
         cells::TESTS,
         clones::TESTS,
         command_line::TESTS,
-        confinement::TESTS,
+        control::TESTS,
         exec::TESTS,
+        jail::TESTS,
         machines::TESTS,
+        pool::TESTS,
         software::TESTS,
         vsock::TESTS,
         workspace::TESTS,
@@ -63,20 +76,15 @@ fn main() -> ExitCode {
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
-fn run_in_emulated_host() -> Option<u8> {
-    let choice = std::env::var("KEIKI_HOST").map_or(Choice::Auto, |it| it.parse().unwrap());
-    // Building needs this machine's tools and network, so it comes first.
-    fixture::python();
-    if choose(choice).unwrap() == Placement::Here {
-        return None;
-    }
+/// Runs this program again in the emulated host, and returns its status.
+fn in_emulated_host(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let home = fixture::home();
     let command = Command {
-        args: std::env::args_os().skip(1).collect(),
+        args: args.into_iter().map(Into::into).collect(),
         writable: vec![home.path().into()],
         memory_mib: 8192,
         ..Command::new(std::env::current_exe().unwrap())
     };
     let emulator = Emulator::prepare(&home.cache(), &Build::unattended()).unwrap();
-    Some(shell_status(emulator.run(&command).unwrap()))
+    shell_status(emulator.run(&command).unwrap())
 }

@@ -35,9 +35,11 @@ macro_rules! sources {
 
 const SOURCES: &[(&str, &str)] = &sources![
     "__init__.py",
+    "ballast.py",
     "channel.py",
     "compiler.py",
     "errors.py",
+    "immortal.py",
     "leaving.py",
     "reseed.py",
     "runner.py",

@@ -8,6 +8,7 @@ use std::thread;
 use keiki_toolchain::{Call, IoContext, Job, Tool};
 
 use crate::config::{Config, FRAGMENTS};
+use crate::patches::PATCH;
 use crate::{Error, Kernel};
 
 const MAKE: Tool = Tool::new("make", "make");
@@ -25,7 +26,7 @@ const C_FILES: u64 = 975;
 
 /// Fails if a tool is missing, before anything has been downloaded.
 pub(crate) fn find_tools() -> Result<(), Error> {
-    for tool in [MAKE].into_iter().chain(CALLED_BY_MAKE) {
+    for tool in [MAKE, PATCH].into_iter().chain(CALLED_BY_MAKE) {
         tool.find()?;
     }
     Ok(())

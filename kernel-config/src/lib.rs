@@ -1,13 +1,15 @@
 //! The guest kernel's configuration and build.
 //!
-//! The kernel is Linux 6.12's `tinyconfig` plus the commented fragments in `fragments/`, which are
-//! compiled in, so building needs no checkout. [`missing_options`] checks a user's own kernel.
+//! The kernel is Linux 6.12's `tinyconfig` plus the commented fragments in `fragments/` and the mends
+//! in `patches/`, which are compiled in, so building needs no checkout.
+//! [`missing_options`] checks a user's own kernel.
 
 #![forbid(unsafe_code)]
 
 mod compile;
 mod config;
 mod inspect;
+mod patches;
 mod source;
 
 use std::path::{Path, PathBuf};
@@ -72,11 +74,16 @@ pub enum Error {
     Toolchain(#[from] keiki_toolchain::Error),
 }
 
-/// A hash of everything compiled in that shapes the kernel: its series and the fragments.
+/// A hash of everything compiled in that shapes the kernel: its series, fragments and patches.
 ///
 /// The point release is left out, since only the network could say which is the newest.
 pub fn fingerprint() -> String {
-    keiki_toolchain::fingerprint([SERIES].into_iter().chain(config::FRAGMENTS))
+    keiki_toolchain::fingerprint(
+        [SERIES]
+            .into_iter()
+            .chain(config::FRAGMENTS)
+            .chain(patches::PATCHES),
+    )
 }
 
 /// Returns the kernel from `cache_dir`, building it first if it is not there.
@@ -92,6 +99,7 @@ pub fn build_from(source: &Source, cache_dir: &Path, job: &Job<'_>) -> Result<Ke
     let directory = cache::get_or_build(cache_dir, &entry, job, |workshop| {
         compile::find_tools()?;
         let tree = source.unpack(&workshop.scratch, job)?;
+        patches::apply(&tree, job)?;
         compile::compile(&tree, &Kernel::in_directory(&workshop.output), job)
     })?;
     Ok(Kernel::in_directory(&directory))

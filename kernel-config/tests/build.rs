@@ -27,16 +27,18 @@ impl Fixture {
     fn new(olddefconfig: &str, compile: &str) -> Self {
         let site = TempDir::new().unwrap();
         let tree = site.path().join("linux-6.12.10");
-        for directory in ["arch/x86/boot", "sound", "include/sound"] {
+        for directory in ["arch/x86/boot", "mm", "sound", "include/sound"] {
             fs::create_dir_all(tree.join(directory)).unwrap();
         }
         for file in ["sound/Kconfig", "sound/core.h", "include/sound/core.h"] {
             fs::write(tree.join(file), "").unwrap();
         }
+        let unpatched = "\t\t\t\txa_has_values = true;\n\t\t\t\tcount++;\n\t\t\t\tcontinue;\n";
+        fs::write(tree.join("mm/truncate.c"), unpatched).unwrap();
         let makefile = format!(
             "tinyconfig: ; @echo CONFIG_TINY=y > .config\n\
              olddefconfig: ; @{olddefconfig}\n\
-             bzImage: ; @{compile}; echo elf > vmlinux; echo packed > arch/x86/boot/bzImage\n"
+             bzImage: ; @grep -q dax mm/truncate.c || exit; {compile}; echo elf > vmlinux; echo packed > arch/x86/boot/bzImage\n"
         );
         fs::write(tree.join("Makefile"), makefile).unwrap();
         let mut tar = Command::new("tar");

@@ -22,7 +22,7 @@ use crate::jail::landlock::{self, Use};
 use crate::memory::Memory;
 use crate::seccomp::{Filters, Role};
 use crate::state::{MachineState, Shape};
-use crate::statistics::counters;
+use crate::statistics::{Statistics, counters};
 use crate::threads::Crew;
 use crate::vcpu::Vcpu;
 use crate::x86::vcpu_state::{VcpuState, set_cpuid};
@@ -41,8 +41,6 @@ pub struct BootConfig {
     pub memory_bytes: usize,
     /// The kernel's parameters. The monitor puts those for its devices in front.
     pub command_line: String,
-    /// A cpio archive.
-    pub initramfs: Vec<u8>,
     /// Whom the guest sees as the owner of the workspace's files.
     pub workspace_owner: Owner,
 }
@@ -156,7 +154,7 @@ impl Built {
         Ok(Self { machine, vcpus })
     }
 
-    pub(crate) fn boot(&self, config: &BootConfig, kernel: &File) -> Result<()> {
+    pub(crate) fn boot(&self, config: &BootConfig, kernel: &File, initramfs: &File) -> Result<()> {
         self.vcpus.iter().try_for_each(msr::set_for_boot)?;
         let command_line = Devices::kernel_parameters() + &config.command_line;
         // The others wait for the first to start them.
@@ -165,7 +163,7 @@ impl Built {
                 self.machine.memory.guest(),
                 first,
                 config,
-                kernel,
+                [kernel, initramfs],
                 &command_line,
             )
         })
@@ -182,10 +180,7 @@ impl Built {
     /// Maps pages that the guest is about to touch.
     pub(crate) fn prefetch(&self, set: &WorkingSet) {
         let Machine { host, memory, .. } = self.machine;
-        memory.populate(set);
-        if let Some(vcpu) = self.vcpus.first().filter(|_| host.pre_faults) {
-            memory.pre_fault(set, vcpu);
-        }
+        memory.prefetch(set, self.vcpus.first().filter(|_| host.pre_faults));
     }
 
     /// Starts the threads. Each, the caller too, is under seccomp before the guest runs.
@@ -239,12 +234,16 @@ impl Running {
 }
 
 impl Paused<'_> {
-    /// KVM's counts, summed over the vCPUs.
-    pub(crate) fn exits_and_faults(&self) -> Option<(u64, u64)> {
-        self.vcpus.iter().try_fold((0, 0), |sum, vcpu| {
-            let [exits, faults] = counters(vcpu, ["exits", "pf_taken"]).ok()?;
-            Some((sum.0 + exits, sum.1 + faults))
-        })
+    /// Adds KVM's counts, summed over the vCPUs.
+    pub(crate) fn count(&self, statistics: &mut Statistics) -> std::io::Result<()> {
+        for vcpu in &self.vcpus {
+            let [exits, faults, memory, ports] =
+                counters(vcpu, ["exits", "pf_taken", "mmio_exits", "io_exits"])?;
+            *statistics.exits.get_or_insert(0) += exits;
+            *statistics.faults.get_or_insert(0) += faults;
+            *statistics.device_exits.get_or_insert(0) += memory + ports;
+        }
+        Ok(())
     }
 
     /// Encodes the machine's state, and writes to `file` the memory that has changed or, if

@@ -44,6 +44,8 @@ pub struct Statistics {
     pub exits: Option<u64>,
     /// Those of the exits that were for a page.
     pub faults: Option<u64>,
+    /// Those that were for a device's register.
+    pub device_exits: Option<u64>,
     /// The pages of RAM that the machine has to itself.
     pub private_pages: u64,
 }

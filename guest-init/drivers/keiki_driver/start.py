@@ -18,7 +18,7 @@ import types
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import errors, leaving, reseed
+from . import ballast, errors, immortal, leaving, reseed
 from .channel import REQUEST_HEADER, RESEED, SCRIPT, Channel
 from .runner import Runner
 from .surroundings import Surroundings
@@ -55,11 +55,15 @@ def main() -> None:
     if warmth == "warm":
         _map_libraries()
         gc.collect()
+        immortal.make_immortal()
+        ballast.fill_holes()
         gc.freeze()
         _rehearse(directory, rehearsal, surroundings, first_reseed)
         gc.collect()
     runner = Runner(channel, namespace, surroundings, first_reseed)
     sys.path.insert(0, "")
+    if warmth == "warm":
+        immortal.make_immortal()
     gc.freeze()
 
     channel.answer(0)

@@ -1,10 +1,10 @@
 //! Booting a template from its kernel.
 
 use std::fs::File;
-use std::io::{self, Cursor};
-use std::os::fd::AsFd;
+use std::io::{self, Cursor, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use cpio::NewcBuilder;
@@ -12,6 +12,7 @@ use keiki_protocol::{Hello, PORT, Request, VERSION};
 use keiki_snapshot::PAGE_SIZE;
 use keiki_vmm::{BootConfig, Launcher, Monitor, Source, SpawnOptions, WORKSPACE_TAG};
 use keiki_workspace::Owner;
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::session::{Answer, Session};
 use crate::snapshot::{Metadata, Origin};
@@ -57,10 +58,14 @@ impl Template {
     /// What `machine` boots, apart from the root [image](Self::image).
     pub fn boot_files(&self, machine: &Machine) -> Result<BootFiles> {
         Ok(BootFiles {
-            kernel: machine.kernel.clone().unwrap_or_else(|| self.kernel()),
-            initramfs: initramfs().map_err(Error::system("pack the initramfs"))?,
-            command_line: format!("{COMMAND_LINE} {}", machine.kernel_args),
+            kernel: self.kernel_for(machine),
+            initramfs: initramfs(Vec::new()).map_err(Error::system("pack the initramfs"))?,
+            command_line: command_line(machine),
         })
+    }
+
+    fn kernel_for(&self, machine: &Machine) -> PathBuf {
+        machine.kernel.clone().unwrap_or_else(|| self.kernel())
     }
 
     /// Boots a sandbox from its kernel, and returns when its init has answered. It can run commands,
@@ -72,22 +77,22 @@ impl Template {
 }
 
 fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<Sandbox> {
-    let BootFiles {
-        kernel: path,
-        initramfs,
-        command_line,
-    } = template.boot_files(machine)?;
+    let path = template.kernel_for(machine);
+    let initramfs = initramfs_file().map_err(Error::system("pack the initramfs"))?;
     let kernel = File::open(&path).map_err(Error::file("open the kernel", &path))?;
     let config = BootConfig {
         vcpus: machine.cpus,
         memory_bytes: machine.memory_bytes as usize,
-        command_line: format!("keiki.workspace={WORKSPACE_TAG} {command_line}"),
-        initramfs,
+        command_line: format!("keiki.workspace={WORKSPACE_TAG} {}", command_line(machine)),
         workspace_owner: WORKSPACE_OWNER,
     };
     let (home, root) = (&template.home, &template.manifest.root);
     let pages = config.memory_bytes / PAGE_SIZE;
-    let source = Source::Boot(config, &kernel);
+    let source = Source::Boot {
+        config,
+        kernel: &kernel,
+        initramfs: &initramfs,
+    };
     let origin = Origin {
         launcher: Launcher::start(
             &find_launcher()?,
@@ -145,7 +150,24 @@ fn greet(monitor: &mut Monitor, build: &Build<'_>) -> Result<Session> {
     })
 }
 
-fn initramfs() -> io::Result<Vec<u8>> {
+fn command_line(machine: &Machine) -> String {
+    format!("{COMMAND_LINE} {}", machine.kernel_args)
+}
+
+/// Packed once for all the machines that this process boots. Each gets its own offset in it.
+fn initramfs_file() -> io::Result<File> {
+    static PACKED: OnceLock<File> = OnceLock::new();
+    let packed = match PACKED.get() {
+        Some(packed) => packed,
+        None => {
+            let file = initramfs(File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?))?;
+            PACKED.get_or_init(|| file)
+        }
+    };
+    File::open(format!("/proc/self/fd/{}", packed.as_raw_fd()))
+}
+
+fn initramfs<W: Write>(output: W) -> io::Result<W> {
     let console = NewcBuilder::new("dev/console").rdev_major(5).rdev_minor(1);
     let entries = [
         (NewcBuilder::new("dev").mode(DIRECTORY), &[][..]),
@@ -155,5 +177,5 @@ fn initramfs() -> io::Result<Vec<u8>> {
     let entries = entries
         .into_iter()
         .map(|(entry, bytes)| (entry, Cursor::new(bytes)));
-    cpio::write_cpio(entries, Vec::new())
+    cpio::write_cpio(entries, output)
 }

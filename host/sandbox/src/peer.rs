@@ -55,6 +55,7 @@ impl<'a> Peer<'a> {
             return Err(Error::interpreter(outcome, stderr));
         }
         self.run(&crate::warm::first_command())?;
+        std::thread::sleep(crate::warm::SETTLE_TIME);
         self.session.tell(&Request::Freeze);
         while !matches!(self.session.answer, Some(Answer::Frozen(_))) {
             self.exchange()?;

@@ -37,8 +37,9 @@ struct State {
 }
 
 impl Pool {
-    /// Starts to fill a pool of `size` clones.
+    /// Starts to fill a pool of `size` clones. The snapshot is [kept hot](Snapshot::keep_hot).
     pub fn new(snapshot: Snapshot, size: usize) -> Result<Self> {
+        snapshot.keep_hot()?;
         let shared = Arc::new(Shared {
             snapshot,
             size,

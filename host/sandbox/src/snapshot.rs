@@ -121,17 +121,17 @@ impl Snapshot {
         self.0.launcher.gaps()
     }
 
+    /// Makes its later clones quicker to start and to end, for a program that will make many.
+    ///
+    /// The parts of the snapshot and the image that clones use most are copied to huge pages, which
+    /// take up to 256 MiB for as long as the snapshot is loaded. Before Linux 6.1 it does nothing.
+    pub fn keep_hot(&self) -> Result<()> {
+        Ok(self.0.launcher.keep_hot()?)
+    }
+
     /// The throwaway cell that stands for any first cell.
-    pub(crate) fn rehearsal(&self) -> Job {
-        // In a namespace of its own, it leaves no name behind.
-        let cell = &self.0.metadata.root.rehearsal;
-        let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
-        let (body, last) = (serde_json::json!(body), serde_json::json!(last));
-        let mut job = Job::code(format!(
-            "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
-        ));
-        job.timeout = Some(REHEARSAL_TIME);
-        job
+    pub(crate) fn rehearsal(&self) -> &str {
+        &self.0.metadata.root.rehearsal
     }
 
     /// Runs the throwaway cell, unless the interpreter holds a user's code, which may be running.
@@ -139,7 +139,15 @@ impl Snapshot {
         if !self.0.metadata.pristine {
             return Ok(());
         }
-        match sandbox.run(&self.rehearsal())? {
+        // In a namespace of its own, it leaves no name behind.
+        let cell = self.rehearsal();
+        let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
+        let (body, last) = (serde_json::json!(body), serde_json::json!(last));
+        let mut job = Job::code(format!(
+            "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
+        ));
+        job.timeout = Some(REHEARSAL_TIME);
+        match sandbox.run(&job)? {
             output if output.outcome.status == 0 => Ok(()),
             output => Err(Error::interpreter(output.outcome, output.stderr)),
         }

@@ -20,6 +20,8 @@ use crate::{
 
 /// How long the interpreter may take to import its modules.
 const WARM_TIME: Duration = Duration::from_secs(900);
+/// The kernel tidies up after a process for a while, which every clone would otherwise do for itself.
+pub(crate) const SETTLE_TIME: Duration = Duration::from_millis(300);
 const RECORDINGS: usize = 3;
 /// Emulated hosts do not see each other's locks, so there only age shows that a half-made snapshot
 /// was left by a process that was killed.
@@ -114,6 +116,7 @@ impl Template {
         sandbox.submit(id, &self.start_request(id), None, Some(WARM_TIME))?;
         await_success(&mut sandbox, build)?;
         sandbox.run(&first_command())?;
+        std::thread::sleep(SETTLE_TIME);
         build.step("saving the warm snapshot");
         sandbox.write_snapshot(path)
     }
@@ -183,7 +186,7 @@ fn record(snapshot: &Snapshot, build: &Build<'_>) -> Result<WorkingSet> {
     };
     let once = || {
         let mut sandbox = snapshot.spawn(&options)?;
-        sandbox.start(&snapshot.rehearsal())?;
+        sandbox.start(&Job::code(snapshot.rehearsal()))?;
         await_success(&mut sandbox, build)?;
         Ok::<_, Error>(sandbox.monitor.working_set()?)
     };

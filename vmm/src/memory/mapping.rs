@@ -9,17 +9,18 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::ptr;
 
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 
 use crate::x86::layout::RamRegion;
 
 /// KVM can use a huge page only where the host's address is aligned as the guest's is.
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(super) const HUGE_PAGE_BYTES: usize = 2 << 20;
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -29,6 +30,8 @@ pub(super) enum Hint {
     SmallPages,
     PopulateRead,
     PopulateWrite,
+    /// Needs Linux 6.1, and works whatever the host's settings for huge pages, short of `deny`.
+    Collapse,
 }
 
 pub(super) struct Mapping {
@@ -77,21 +80,49 @@ impl Mapping {
 
     /// Replaces `bytes` with a private mapping of the same bytes of `file`.
     pub(super) fn overlay(&mut self, file: &File, bytes: Range<usize>) -> io::Result<()> {
+        // SAFETY: no slice of this mapping is borrowed.
+        unsafe { self.map(file, bytes) }
+    }
+
+    /// Copies `bytes` to the same place in `file`, and maps them from there.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write to the mapping meanwhile.
+    pub(super) unsafe fn move_to(&self, file: &File, bytes: Range<usize>) -> io::Result<()> {
+        // SAFETY: by the caller's promise.
+        let contents = unsafe { self.as_slice() }.get(bytes.clone());
+        file.write_all_at(
+            contents.ok_or(io::ErrorKind::InvalidInput)?,
+            bytes.start as u64,
+        )?;
+        // SAFETY: the contents stay the same.
+        unsafe { self.map(file, bytes) }
+    }
+
+    /// # Safety
+    ///
+    /// No borrowed slice may see `bytes` change.
+    unsafe fn map(&self, file: &File, bytes: Range<usize>) -> io::Result<()> {
         let (start, offset) = (self.pointer(&bytes)?, bytes.start as u64);
         let flags = PRIVATE | MapFlags::FIXED;
-        // SAFETY: the range lies inside this mapping, of which no slice is borrowed.
+        // SAFETY: the range lies inside this mapping, and the caller promises the rest.
         unsafe { mm::mmap(start, bytes.len(), self.protection, flags, file, offset) }?;
         Ok(())
     }
 
     pub(super) fn advise(&self, bytes: Range<usize>, hint: Hint) -> io::Result<()> {
         let advice = match hint {
-            Hint::SmallPages => Advice::LinuxNoHugepage,
-            Hint::PopulateRead => Advice::LinuxPopulateRead,
-            Hint::PopulateWrite => Advice::LinuxPopulateWrite,
+            Hint::SmallPages => libc::MADV_NOHUGEPAGE,
+            Hint::PopulateRead => libc::MADV_POPULATE_READ,
+            Hint::PopulateWrite => libc::MADV_POPULATE_WRITE,
+            Hint::Collapse => libc::MADV_COLLAPSE,
         };
         // SAFETY: the range lies inside this mapping, and no hint changes its contents.
-        Ok(unsafe { mm::madvise(self.pointer(&bytes)?, bytes.len(), advice) }?)
+        match unsafe { libc::madvise(self.pointer(&bytes)?, bytes.len(), advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 
     /// Part of a writable mapping, for vm-memory.

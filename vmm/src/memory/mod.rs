@@ -4,6 +4,7 @@
 //! every page that they have not written. The launcher makes the mappings once and never touches
 //! them, and each monitor gets its own copy by `fork`.
 
+mod hot;
 mod mapping;
 mod pagemap;
 mod prefetch;

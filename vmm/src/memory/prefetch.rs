@@ -7,7 +7,7 @@
 
 use std::os::fd::OwnedFd;
 
-use keiki_snapshot::{WorkingSet, byte_range};
+use keiki_snapshot::{PageSet, WorkingSet, byte_range};
 use kvm_bindings::{KVMIO, kvm_pre_fault_memory};
 use kvm_ioctls::VcpuFd;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
@@ -54,42 +54,37 @@ impl Memory {
         Recording(stop_fault_around(mappings))
     }
 
-    /// Maps the working set into this process.
-    pub(crate) fn populate(&self, set: &WorkingSet) {
-        let parts = [
-            (&self.ram, &set.written, Hint::PopulateWrite),
-            (&self.ram, &set.read, Hint::PopulateRead),
-            (&self.image, &set.image, Hint::PopulateRead),
-        ];
-        for (mapping, pages, hint) in parts {
-            for run in pages.runs() {
-                if mapping.advise(byte_range(run), hint).is_err() {
-                    return;
-                }
-            }
+    /// Maps the working set into this process and, given a vCPU that can, into the guest.
+    pub(crate) fn prefetch(&self, set: &WorkingSet, pre_faulter: Option<&VcpuFd>) {
+        // Pre-faulting asks only to read, so it would leave these shared.
+        populate(&self.ram, &set.written, Hint::PopulateWrite);
+        if pre_faulter.is_none_or(|vcpu| !self.pre_fault(set, vcpu)) {
+            populate(&self.ram, &set.read, Hint::PopulateRead);
+            populate(&self.image, &set.image, Hint::PopulateRead);
         }
     }
 
-    /// Maps the working set into the guest.
-    pub(crate) fn pre_fault(&self, set: &WorkingSet, vcpu: &VcpuFd) {
+    fn pre_fault(&self, set: &WorkingSet, vcpu: &VcpuFd) -> bool {
         let touched = set.written.union(&set.read);
         let ram = (touched.runs().iter())
             .flat_map(|run| layout::ram_regions(byte_range(run)))
             .map(|region| (region.start.0, region.bytes.len()));
         let image = (set.image.runs().iter().map(byte_range))
             .map(|bytes| (self.image_start().0 + bytes.start as u64, bytes.len()));
-        for (gpa, bytes) in ram.chain(image) {
+        ram.chain(image).all(|(gpa, bytes)| {
             let mut range = kvm_pre_fault_memory {
                 gpa,
                 size: bytes as u64,
                 ..kvm_pre_fault_memory::default()
             };
             // SAFETY: the argument has the type that the request names, and outlives the call.
-            if unsafe { ioctl_with_mut_ref(vcpu, ioctl::KVM_PRE_FAULT_MEMORY(), &mut range) } < 0 {
-                return;
-            }
-        }
+            unsafe { ioctl_with_mut_ref(vcpu, ioctl::KVM_PRE_FAULT_MEMORY(), &mut range) >= 0 }
+        })
     }
+}
+
+fn populate(mapping: &Mapping, pages: &PageSet, hint: Hint) {
+    let _ = (pages.runs().iter()).try_for_each(|run| mapping.advise(byte_range(run), hint));
 }
 
 fn stop_fault_around(mappings: [&Mapping; 2]) -> Option<OwnedFd> {

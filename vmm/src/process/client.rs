@@ -16,7 +16,8 @@ use super::attach::Attacher;
 use super::channel::Channel;
 use super::helper::Helper;
 use super::messages::{
-    Bind, Failure, FailureKind, Origin, Place, Prefetch, RELEASE, Reply, Request, Spawn, Task,
+    Bind, Failure, FailureKind, Order, Origin, Place, Prefetch, RELEASE, Reply, Request, Spawn,
+    Task,
 };
 use crate::error::Context;
 use crate::jail::Layers;
@@ -34,7 +35,14 @@ const NONSENSE: &str = "the monitor's answer makes no sense";
 /// What a launcher makes its machines from.
 pub enum Source<'a> {
     /// Each boots this kernel.
-    Boot(BootConfig, &'a File),
+    Boot {
+        /// The machine.
+        config: BootConfig,
+        /// An ELF vmlinux or a bzImage.
+        kernel: &'a File,
+        /// A cpio archive, which is read from its current offset.
+        initramfs: &'a File,
+    },
     /// Each is a clone of this snapshot.
     Snapshot(&'a Snapshot),
 }
@@ -88,8 +96,12 @@ impl Launcher {
         let process = Helper::start(program)?;
         let mut files = vec![image.as_fd()];
         let origin = match source {
-            Source::Boot(config, kernel) => {
-                files.push(kernel.as_fd());
+            Source::Boot {
+                config,
+                kernel,
+                initramfs,
+            } => {
+                files.extend([kernel.as_fd(), initramfs.as_fd()]);
                 Origin::Boot(config)
             }
             Source::Snapshot(snapshot) => {
@@ -125,6 +137,11 @@ impl Launcher {
         &self.attacher.layers.gaps
     }
 
+    /// Copies the parts of the snapshot and the image that clones use most to huge pages.
+    pub fn keep_hot(&self) -> Result<()> {
+        self.process.ask(&Order::KeepHot, &[]).map(|((), _)| ())
+    }
+
     /// Forks a monitor, and returns while that is still building its machine.
     pub fn spawn(&self, options: SpawnOptions<'_>) -> Result<Monitor> {
         let (near, far) = UnixStream::pair().context("create a socket pair")?;
@@ -145,9 +162,10 @@ impl Launcher {
             options.console,
             mount,
         ];
-        let (pid, mut rights) = self
-            .process
-            .ask(&spawn, &Vec::from_iter(fds.into_iter().flatten()))?;
+        let (pid, mut rights) = self.process.ask(
+            &Order::Spawn(spawn),
+            &Vec::from_iter(fds.into_iter().flatten()),
+        )?;
         Ok(Monitor {
             channel: Channel(near),
             pid,

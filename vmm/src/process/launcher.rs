@@ -15,7 +15,7 @@ use rustix::process::{self, WaitOptions};
 use serde::Serialize;
 
 use super::channel::{Channel, Rights};
-use super::messages::{Failure, Origin, Place, RELEASE, Spawn, Task};
+use super::messages::{Failure, Order, Origin, Place, RELEASE, Spawn, Task};
 use super::monitor::{self, Assignment, Plan, Start};
 use super::sys;
 use crate::devices::Backends;
@@ -150,7 +150,7 @@ fn plan(origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
         Origin::Boot(config) => (
             config.vcpus,
             Memory::new(config.memory_bytes, &image)?,
-            Start::Boot(config, file()?),
+            Start::Boot(config, file()?, file()?),
             WorkingSet::default(),
         ),
         Origin::Snapshot {
@@ -194,8 +194,18 @@ impl Launcher {
     ///
     /// The process must have one thread.
     #[expect(unsafe_code, reason = "forks")]
-    unsafe fn serve(mut self, plan: Plan) {
-        while let Ok((spawn, rights)) = self.next_request() {
+    unsafe fn serve(mut self, mut plan: Plan) {
+        let mut is_hot = false;
+        while let Ok((order, rights)) = self.next_request() {
+            let Order::Spawn(spawn) = order else {
+                if !std::mem::replace(&mut is_hot, true) {
+                    // SAFETY: only the launcher's children build machines.
+                    let rest = unsafe { plan.memory.keep_hot(plan.working_set) };
+                    plan.working_set = Box::leak(Box::new(rest));
+                }
+                grant(&self.owner, (), &[]);
+                continue;
+            };
             let forked = assign(&spawn, rights)
                 .context("start a monitor")
                 .and_then(|assignment| {
@@ -220,7 +230,7 @@ impl Launcher {
     }
 
     /// Cleans up after monitors until the owner asks for another, or goes away.
-    fn next_request(&mut self) -> io::Result<(Spawn, Rights)> {
+    fn next_request(&mut self) -> io::Result<(Order, Rights)> {
         loop {
             let mut watched = [self.owner.as_fd(), self.exits.as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));

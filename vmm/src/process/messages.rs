@@ -52,6 +52,13 @@ pub(super) enum Origin {
     },
 }
 
+/// What a launcher is asked once it has started.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    Spawn(Spawn),
+    KeepHot,
+}
+
 /// Asks the launcher for a monitor. The descriptors are the monitor's channel, then those that the
 /// fields announce. The answer is a process id, with a pidfd.
 #[derive(Serialize, Deserialize)]

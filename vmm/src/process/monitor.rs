@@ -39,7 +39,8 @@ pub(super) struct Plan {
 }
 
 pub(super) enum Start {
-    Boot(BootConfig, File),
+    /// With the kernel and the initramfs.
+    Boot(BootConfig, File, File),
     Restore(Box<MachineState>),
 }
 
@@ -105,7 +106,7 @@ fn build(
 ) -> Result<Built> {
     let shape = match &plan.start {
         Start::Restore(state) => state.shape.clone(),
-        Start::Boot(config, _) => Shape {
+        Start::Boot(config, ..) => Shape {
             vcpus: config.vcpus,
             cpu_model: plan.host.cpu_model.clone(),
             workspace_owner: config.workspace_owner,
@@ -114,7 +115,7 @@ fn build(
     let built = Built::new(&plan.kvm, plan.host, plan.memory, shape, backends)?;
     statistics.mark(Phase::Create);
     match plan.start {
-        Start::Boot(config, kernel) => built.boot(&config, &kernel)?,
+        Start::Boot(config, kernel, initramfs) => built.boot(&config, &kernel, &initramfs)?,
         Start::Restore(state) => built.restore(Box::leak(state))?,
     }
     statistics.mark(Phase::Load);
@@ -262,8 +263,8 @@ impl Control {
             }
             Request::Statistics => {
                 let mut statistics = self.statistics.clone();
-                (statistics.exits, statistics.faults) =
-                    self.running.pause().exits_and_faults().unzip();
+                // An older kernel has none to give.
+                let _ = self.running.pause().count(&mut statistics);
                 statistics.private_pages = memory.private_pages(&self.pagemap)? as u64;
                 Reply::Statistics(statistics)
             }

@@ -30,12 +30,12 @@ struct Loaded {
     header: setup_header,
 }
 
-/// Loads the kernel and points `vcpu` at its first instruction.
+/// Loads the kernel and the initramfs, and points `vcpu` at its first instruction.
 pub(crate) fn load(
     memory: &GuestMemoryMmap,
     vcpu: &VcpuFd,
     config: &BootConfig,
-    mut kernel: &File,
+    [mut kernel, mut archive]: [&File; 2],
     command_line: &str,
 ) -> Result<()> {
     if command_line.len() > MAX_COMMAND_LINE_BYTES || command_line.contains('\0') {
@@ -46,8 +46,9 @@ pub(crate) fn load(
         )));
     }
     let loaded = load_kernel(memory, &mut kernel)?;
+    let archive_bytes = archive.metadata().context("examine the initramfs")?.len() as usize;
     let initramfs = layout::low_ram_end(config.memory_bytes)
-        .saturating_sub(config.initramfs.len().next_multiple_of(PAGE_SIZE) as u64);
+        .saturating_sub(archive_bytes.next_multiple_of(PAGE_SIZE) as u64);
     if initramfs < loaded.end {
         return Err(Error::Kernel("it does not fit in the guest's RAM".into()));
     }
@@ -57,7 +58,7 @@ pub(crate) fn load(
             type_of_loader: UNLISTED_LOADER,
             cmd_line_ptr: COMMAND_LINE.0 as u32,
             ramdisk_image: initramfs as u32,
-            ramdisk_size: config.initramfs.len() as u32,
+            ramdisk_size: archive_bytes as u32,
             ..loaded.header
         },
         ..boot_params::default()
@@ -76,7 +77,9 @@ pub(crate) fn load(
 
     // Fresh memory is zero, which ends the command line.
     (memory.write_slice(command_line.as_bytes(), COMMAND_LINE))
-        .and_then(|()| memory.write_slice(&config.initramfs, GuestAddress(initramfs)))
+        .and_then(|()| {
+            memory.read_exact_volatile_from(GuestAddress(initramfs), &mut archive, archive_bytes)
+        })
         .and_then(|()| memory.write_slice(&mptable::build(config.vcpus), MP_TABLE))
         .and_then(|()| memory.write_obj(params, BOOT_PARAMS))
         .context("write the boot parameters")?;

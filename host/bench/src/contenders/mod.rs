@@ -8,7 +8,7 @@ mod qemu;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use keiki_sandbox::{Build, Job, Output, Snapshot};
+use keiki_sandbox::{Build, Job, Output, Prefetch, Snapshot};
 
 use self::firecracker::Firecracker;
 use self::keiki::Keiki;
@@ -77,6 +77,9 @@ impl<'a> Field<'a> {
         }
         if settings.suites.iter().any(|suite| *suite != Suite::Boot) {
             let snapshot = settings.template.warm(&settings.machine, build)?;
+            if settings.prefetch == Prefetch::On && !settings.cold_cache {
+                snapshot.keep_hot()?;
+            }
             field.cloners.push(Box::new(Keiki {
                 settings,
                 snapshot: Some(snapshot.clone()),

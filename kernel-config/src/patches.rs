@@ -1,0 +1,24 @@
+//! The mends in `patches/`, each of which says why it is needed.
+
+use std::fs;
+use std::path::Path;
+
+use keiki_toolchain::{IoContext, Job, Tool};
+
+use crate::Error;
+
+pub(crate) const PATCH: Tool = Tool::new("patch", "patch");
+pub(crate) const PATCHES: [&str; 1] = [include_str!("../patches/dax-reclaim.patch")];
+
+pub(crate) fn apply(tree: &Path, job: &Job<'_>) -> Result<(), Error> {
+    let path = tree.join("keiki.patch");
+    fs::write(&path, PATCHES.concat()).cannot("write", &path)?;
+    let options = [
+        "--batch",
+        "--forward",
+        "--fuzz=0",
+        "--strip=1",
+        "--input=keiki.patch",
+    ];
+    Ok(PATCH.call().isolated().dir(tree).args(options).run(job)?)
+}

@@ -1,0 +1,81 @@
+//! Counts that a clone's speed and size rest on. Unlike times, they are the same on a busy host.
+//!
+//! A timer that fires in a clone adds to them, so each is the least of a few clones.
+
+use keiki_sandbox::{Job, Options, Prefetch, Sandbox, Statistics};
+
+use crate::fixture::{sandbox, succeeded, warm};
+
+crate::tests![
+    a_first_result_stays_within_its_pages_faults_and_exits,
+    a_further_cell_takes_few_exits,
+];
+
+const JOB: &str = "numpy.ones(1000).sum()";
+const CLONES: usize = 5;
+
+const PRIVATE_PAGES: u64 = 500;
+/// Without prefetch, there is one for each page that is touched.
+const UNAIDED_FAULTS: u64 = 2200;
+const FAULTS_AFTER_PRE_FAULTING: u64 = 120;
+const DEVICE_EXITS: u64 = 8;
+const DEVICE_EXITS_PER_CELL: u64 = 7;
+
+fn after_the_job(sandbox: &mut Sandbox) -> Statistics {
+    succeeded(sandbox.run(&Job::code(JOB)).unwrap());
+    sandbox.statistics().unwrap()
+}
+
+fn clones(prefetch: Prefetch) -> [Statistics; CLONES] {
+    let mut options = Options::default();
+    options.prefetch = prefetch;
+    std::array::from_fn(|_| after_the_job(&mut warm().spawn(&options).unwrap()))
+}
+
+#[track_caller]
+fn assert_within(budget: u64, what: &str, counts: [Option<u64>; CLONES]) {
+    let least = counts.into_iter().min().flatten();
+    let least = least.expect("KVM gives its counts from Linux 5.14");
+    println!("{what}: {least} of {budget}");
+    assert!(least <= budget, "{what}: {counts:?}, of {budget}");
+}
+
+fn a_first_result_stays_within_its_pages_faults_and_exits() {
+    let (aided, unaided) = (clones(Prefetch::On), clones(Prefetch::Off));
+    let of = |count: fn(&Statistics) -> Option<u64>| aided.each_ref().map(count);
+    assert_within(
+        PRIVATE_PAGES,
+        "private pages",
+        of(|it| Some(it.private_pages)),
+    );
+    assert_within(DEVICE_EXITS, "device exits", of(|it| it.device_exits));
+    assert_within(
+        UNAIDED_FAULTS,
+        "faults without prefetch",
+        unaided.map(|it| it.faults),
+    );
+    let budget = match can_pre_fault() {
+        true => FAULTS_AFTER_PRE_FAULTING,
+        false => UNAIDED_FAULTS,
+    };
+    assert_within(budget, "faults", of(|it| it.faults));
+}
+
+fn a_further_cell_takes_few_exits() {
+    let mut sandbox = sandbox();
+    let mut before = after_the_job(&mut sandbox).device_exits;
+    let counts = std::array::from_fn(|_| {
+        let after = after_the_job(&mut sandbox).device_exits;
+        Some(after? - std::mem::replace(&mut before, after)?)
+    });
+    assert_within(DEVICE_EXITS_PER_CELL, "device exits", counts);
+}
+
+/// KVM can from Linux 6.11.
+fn can_pre_fault() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let mut numbers = release
+        .split(['.', '-'])
+        .map(|it| it.parse::<u32>().unwrap());
+    (numbers.next(), numbers.next()) >= (Some(6), Some(11))
+}

@@ -1,0 +1,140 @@
+//! Serving the much-used parts of a snapshot from huge pages.
+//!
+//! The page cache of most file systems has small pages, and every clone must map each one that it
+//! reads, twice: for the monitor and for the guest. A huge page is mapped once for all that is in it,
+//! and a write still copies only 4 KiB.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+
+use keiki_snapshot::{PAGE_SIZE, PageSet, WorkingSet, byte_range};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::Memory;
+use super::mapping::{HUGE_PAGE_BYTES, Hint, Mapping};
+
+const HUGE_PAGE: usize = HUGE_PAGE_BYTES / PAGE_SIZE;
+/// A huge page of which a clone uses fewer pages than this is not worth its memory.
+const MIN_USED_PAGES: usize = 4;
+/// The most huge pages for each of RAM and the image: 128 MiB.
+const MAX_HUGE_PAGES: usize = 64;
+
+impl Memory {
+    /// Moves the parts in which `set` is dense to huge pages, as far as the host provides them.
+    /// Returns what is then left to prefetch.
+    ///
+    /// # Safety
+    ///
+    /// No machine may have been built on this memory in this process.
+    #[expect(unsafe_code, reason = "replaces the pages of a mapping")]
+    pub(crate) unsafe fn keep_hot(&self, set: &WorkingSet) -> WorkingSet {
+        // SAFETY: by the caller's promise, nothing writes to either mapping.
+        let (ram, image) = unsafe {
+            (
+                move_to_huge_pages(&self.ram, &set.written.union(&set.read)),
+                move_to_huge_pages(&self.image, &set.image),
+            )
+        };
+        if runs_code_from_small_pages() {
+            return set.clone();
+        }
+        let is_written = |part: &Range<usize>| {
+            let part = PageSet::from_iter([part.clone()]);
+            !set.written.intersection(&part).is_empty()
+        };
+        let unwritten = Vec::from_iter(ram.into_iter().filter(|part| !is_written(part)));
+        WorkingSet {
+            written: set.written.clone(),
+            read: one_page_for_each(&unwritten, &set.read),
+            image: one_page_for_each(&image, &set.image),
+        }
+    }
+}
+
+/// Returns the parts that are now huge pages.
+///
+/// # Safety
+///
+/// Nothing may write to `mapping` meanwhile.
+#[expect(unsafe_code, reason = "reads guest memory as plain bytes")]
+unsafe fn move_to_huge_pages(mapping: &Mapping, used: &PageSet) -> Vec<Range<usize>> {
+    let Ok(file) = memfd_create("keiki-hot", MemfdFlags::CLOEXEC).map(File::from) else {
+        return Vec::new();
+    };
+    let move_part = |part: &Range<usize>| -> io::Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { mapping.move_to(&file, byte_range(part)) }?;
+        mapping.advise(byte_range(part), Hint::Collapse)
+    };
+    let parts = dense_parts(used, mapping.len() / PAGE_SIZE).into_iter();
+    parts.take_while(|part| move_part(part).is_ok()).collect()
+}
+
+/// The whole huge pages below `end` that hold most of `used`, the fullest first.
+fn dense_parts(used: &PageSet, end: usize) -> Vec<Range<usize>> {
+    let mut counts = BTreeMap::<usize, usize>::new();
+    for page in used.runs().iter().cloned().flatten() {
+        *counts.entry(page - page % HUGE_PAGE).or_default() += 1;
+    }
+    let mut parts = Vec::from_iter(counts);
+    parts.retain(|(start, count)| *count >= MIN_USED_PAGES && start + HUGE_PAGE <= end);
+    parts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    let fullest = parts.into_iter().take(MAX_HUGE_PAGES);
+    fullest.map(|(start, _)| start..start + HUGE_PAGE).collect()
+}
+
+/// Mapping one page of a huge page maps them all.
+fn one_page_for_each(huge: &[Range<usize>], pages: &PageSet) -> PageSet {
+    let firsts = huge.iter().map(|part| part.start..part.start + 1).collect();
+    pages
+        .difference(&huge.iter().cloned().collect())
+        .union(&firsts)
+}
+
+/// On CPUs with the iTLB multihit erratum, KVM splits any huge page from which the guest runs code.
+fn runs_code_from_small_pages() -> bool {
+    fs::read("/sys/module/kvm/parameters/nx_huge_pages").is_ok_and(|it| it.starts_with(b"Y"))
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    #[test]
+    fn only_dense_and_whole_huge_pages_are_chosen() {
+        let used = PageSet::from_iter([0..3, 508..520, 1024..1100]);
+        assert_eq!(dense_parts(&used, 1500), [512..1024, 0..512]);
+    }
+
+    #[test]
+    #[expect(unsafe_code, reason = "no guest runs in this test")]
+    fn moved_memory_reads_the_same_and_counts_as_unchanged() {
+        let (image, layer) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+        image.set_len(HUGE_PAGE_BYTES as u64).unwrap();
+        let pagemap = File::open("/proc/self/pagemap").unwrap();
+        let (pages, at) = (16 * HUGE_PAGE, GuestAddress(0x20_3000));
+        let booted = Memory::new(pages * PAGE_SIZE, &image).unwrap();
+        booted.guest().write_obj(7u8, at).unwrap();
+        // SAFETY: only this thread uses the memory.
+        let layers = vec![unsafe { booted.write_layer(&layer, &pagemap, true) }.unwrap()];
+
+        let map = keiki_snapshot::MemoryMap { pages, layers };
+        let memory = Memory::layered(&map, &[layer], &image).unwrap();
+        let read = PageSet::from_iter(std::iter::once(HUGE_PAGE..HUGE_PAGE + 8));
+        // SAFETY: no machine is built.
+        unsafe {
+            memory.keep_hot(&WorkingSet {
+                read,
+                ..WorkingSet::default()
+            })
+        };
+        assert_eq!(memory.guest().read_obj::<u8>(at).unwrap(), 7);
+        assert_eq!(memory.private_pages(&pagemap).unwrap(), 0);
+        memory.guest().write_obj(8u8, at).unwrap();
+        assert_eq!(memory.private_pages(&pagemap).unwrap(), 1);
+    }
+}
