@@ -22,6 +22,8 @@ const COMMAND: Measure = Measure::time("/bin/true");
 const POOL_SIZE: usize = 4;
 /// The kernel frees a monitor's namespaces after it has gone, which the next must not pay for.
 const SETTLE_TIME: Duration = Duration::from_millis(40);
+/// A guest goes on working for a moment after it has answered.
+const TURN_TIME: Duration = Duration::from_millis(2);
 
 pub(crate) fn boot(field: &Field<'_>) -> Result<Vec<Sample>> {
     first_results(field, BOOT, &field.booters, &field.settings.boot_workload())
@@ -78,6 +80,7 @@ fn claims(field: &Field<'_>, measure: Measure, options: &Options) -> Result<Vec<
     let (pool, workload) = (Pool::new(snapshot, POOL_SIZE)?, field.settings.workload());
     field.rounds(measure, field.settings.runs, |index| {
         pool.wait_until_full()?;
+        thread::sleep(SETTLE_TIME);
         let began = now();
         let mut sandbox = pool.claim(options)?;
         let claimed = ("start", now());
@@ -148,6 +151,7 @@ pub(crate) fn exec(field: &Field<'_>) -> Result<Vec<Sample>> {
         samples.extend(field.rounds(measure, field.settings.runs, |index| {
             let mut round = Vec::new();
             for (guest, name) in guests.iter_mut().zip(&names) {
+                thread::sleep(TURN_TIME);
                 let began = now();
                 let output = guest.run(&workload.job)?;
                 round.push(Sample::new(

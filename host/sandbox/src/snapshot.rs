@@ -124,7 +124,8 @@ impl Snapshot {
     /// Makes its later clones quicker to start and to end, for a program that will make many.
     ///
     /// The parts of the snapshot and the image that clones use most are copied to huge pages, which
-    /// take up to 256 MiB for as long as the snapshot is loaded. Before Linux 6.1 it does nothing.
+    /// take up to 256 MiB for as long as the snapshot is loaded; that needs Linux 6.1. And
+    /// between clones, the launcher copies the pages that the next one will write.
     pub fn keep_hot(&self) -> Result<()> {
         Ok(self.0.launcher.keep_hot()?)
     }

@@ -125,6 +125,17 @@ impl Mapping {
         }
     }
 
+    /// Drops the private pages, so that the files' show again.
+    ///
+    /// # Safety
+    ///
+    /// No borrowed slice may see the contents change.
+    pub(super) unsafe fn revert(&self) {
+        let start = ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: the range is this mapping, and the caller promises the rest. On failure they stay.
+        let _ = unsafe { mm::madvise(start, self.len, mm::Advice::LinuxDontNeed) };
+    }
+
     /// Part of a writable mapping, for vm-memory.
     pub(super) fn guest_region(&self, region: &RamRegion) -> io::Result<GuestRegionMmap> {
         let start = self.pointer(&region.bytes)?.cast();

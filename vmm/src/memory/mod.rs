@@ -1,7 +1,7 @@
 //! A machine's RAM and root image in the monitor's address space.
 //!
 //! RAM is anonymous memory with a snapshot's layers mapped privately over it, so clones share
-//! every page that they have not written. The launcher makes the mappings once and never touches
+//! every page that they have not written. The launcher makes the mappings once and never writes to
 //! them, and each monitor gets its own copy by `fork`.
 
 mod hot;

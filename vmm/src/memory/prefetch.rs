@@ -57,11 +57,24 @@ impl Memory {
     /// Maps the working set into this process and, given a vCPU that can, into the guest.
     pub(crate) fn prefetch(&self, set: &WorkingSet, pre_faulter: Option<&VcpuFd>) {
         // Pre-faulting asks only to read, so it would leave these shared.
-        populate(&self.ram, &set.written, Hint::PopulateWrite);
+        self.copy_written(set);
         if pre_faulter.is_none_or(|vcpu| !self.pre_fault(set, vcpu)) {
             populate(&self.ram, &set.read, Hint::PopulateRead);
             populate(&self.image, &set.image, Hint::PopulateRead);
         }
+    }
+
+    /// Gives this process its own copy of each page that a clone is expected to write.
+    pub(crate) fn copy_written(&self, set: &WorkingSet) {
+        populate(&self.ram, &set.written, Hint::PopulateWrite);
+    }
+
+    /// # Safety
+    ///
+    /// Nothing may have written to RAM, or its contents would change.
+    pub(crate) unsafe fn drop_copies(&self) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.ram.revert() };
     }
 
     fn pre_fault(&self, set: &WorkingSet, vcpu: &VcpuFd) -> bool {

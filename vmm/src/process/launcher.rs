@@ -17,6 +17,7 @@ use serde::Serialize;
 use super::channel::{Channel, Rights};
 use super::messages::{Failure, Order, Origin, Place, RELEASE, Spawn, Task};
 use super::monitor::{self, Assignment, Plan, Start};
+use super::stock::Stock;
 use super::sys;
 use crate::devices::Backends;
 use crate::error::{Context, Error, Result};
@@ -34,6 +35,7 @@ struct Launcher {
     jail: Jail,
     /// By process id.
     monitors: BTreeMap<i32, Cell>,
+    stock: Stock,
 }
 
 /// The whole of the launcher's executable, whose standard input is a socket from its owner.
@@ -65,6 +67,7 @@ pub unsafe fn main() -> ExitCode {
                     exits,
                     jail,
                     monitors,
+                    stock: Stock::Unwanted,
                 }
                 .serve(plan)
             };
@@ -195,13 +198,14 @@ impl Launcher {
     /// The process must have one thread.
     #[expect(unsafe_code, reason = "forks")]
     unsafe fn serve(mut self, mut plan: Plan) {
-        let mut is_hot = false;
-        while let Ok((order, rights)) = self.next_request() {
+        while let Ok((order, rights)) = self.next_request(&plan) {
             let Order::Spawn(spawn) = order else {
-                if !std::mem::replace(&mut is_hot, true) {
+                if self.stock == Stock::Unwanted {
                     // SAFETY: only the launcher's children build machines.
                     let rest = unsafe { plan.memory.keep_hot(plan.working_set) };
                     plan.working_set = Box::leak(Box::new(rest));
+                    self.stock = Stock::Empty;
+                    self.stock.fill(plan.memory, plan.working_set);
                 }
                 grant(&self.owner, (), &[]);
                 continue;
@@ -219,6 +223,8 @@ impl Launcher {
                     monitor::run(plan, self.jail, keys, assignment)
                 }
                 Ok((Side::Launcher(pid, pidfd, cell), _)) => {
+                    // SAFETY: only the launcher's children write to guest memory.
+                    unsafe { self.stock.hand_over(plan.memory) };
                     self.monitors.insert(pid.as_raw_pid(), cell);
                     grant(&self.owner, pid.as_raw_pid(), &[pidfd.as_fd()]);
                 }
@@ -230,11 +236,11 @@ impl Launcher {
     }
 
     /// Cleans up after monitors until the owner asks for another, or goes away.
-    fn next_request(&mut self) -> io::Result<(Order, Rights)> {
+    fn next_request(&mut self, plan: &Plan) -> io::Result<(Order, Rights)> {
         loop {
             let mut watched = [self.owner.as_fd(), self.exits.as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            retry_on_intr(|| poll(&mut watched, None))?;
+            retry_on_intr(|| poll(&mut watched, self.stock.wait()))?;
             let [asked, exited] = watched.map(|fd| !fd.revents().is_empty());
             if exited {
                 rustix::io::read(&self.exits, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
@@ -243,6 +249,7 @@ impl Launcher {
             if asked {
                 return self.owner.receive();
             }
+            self.stock.fill(plan.memory, plan.working_set);
         }
     }
 

@@ -12,4 +12,5 @@ mod helper;
 pub(crate) mod launcher;
 pub(crate) mod messages;
 mod monitor;
+mod stock;
 mod sys;
