@@ -14,7 +14,7 @@ crate::tests![
 const JOB: &str = "numpy.ones(1000).sum()";
 const CLONES: usize = 5;
 
-const PRIVATE_PAGES: u64 = 500;
+const PRIVATE_PAGES: u64 = 420;
 /// Without prefetch, there is one for each page that is touched.
 const UNAIDED_FAULTS: u64 = 2200;
 const FAULTS_AFTER_PRE_FAULTING: u64 = 120;

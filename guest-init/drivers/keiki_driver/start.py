@@ -56,7 +56,6 @@ def main() -> None:
         _map_libraries()
         gc.collect()
         immortal.make_immortal()
-        ballast.fill_holes()
         gc.freeze()
         _rehearse(directory, rehearsal, surroundings, first_reseed)
         gc.collect()
@@ -64,6 +63,7 @@ def main() -> None:
     sys.path.insert(0, "")
     if warmth == "warm":
         immortal.make_immortal()
+        ballast.fill_holes()
     gc.freeze()
 
     channel.answer(0)

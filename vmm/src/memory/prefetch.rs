@@ -54,19 +54,29 @@ impl Memory {
         Recording(stop_fault_around(mappings))
     }
 
+    /// Keeps the host from giving every clone a whole huge page for a write to memory that is still
+    /// zero. Further out they stay allowed, for the guest that needs much.
+    pub(crate) fn expect(&self, set: &WorkingSet) {
+        advise(
+            &self.ram,
+            &set.written.difference(&self.inherited),
+            Hint::SmallPages,
+        );
+    }
+
     /// Maps the working set into this process and, given a vCPU that can, into the guest.
     pub(crate) fn prefetch(&self, set: &WorkingSet, pre_faulter: Option<&VcpuFd>) {
         // Pre-faulting asks only to read, so it would leave these shared.
         self.copy_written(set);
         if pre_faulter.is_none_or(|vcpu| !self.pre_fault(set, vcpu)) {
-            populate(&self.ram, &set.read, Hint::PopulateRead);
-            populate(&self.image, &set.image, Hint::PopulateRead);
+            advise(&self.ram, &set.read, Hint::PopulateRead);
+            advise(&self.image, &set.image, Hint::PopulateRead);
         }
     }
 
     /// Gives this process its own copy of each page that a clone is expected to write.
     pub(crate) fn copy_written(&self, set: &WorkingSet) {
-        populate(&self.ram, &set.written, Hint::PopulateWrite);
+        advise(&self.ram, &set.written, Hint::PopulateWrite);
     }
 
     /// # Safety
@@ -96,7 +106,7 @@ impl Memory {
     }
 }
 
-fn populate(mapping: &Mapping, pages: &PageSet, hint: Hint) {
+fn advise(mapping: &Mapping, pages: &PageSet, hint: Hint) {
     let _ = (pages.runs().iter()).try_for_each(|run| mapping.advise(byte_range(run), hint));
 }
 

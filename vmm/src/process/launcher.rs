@@ -166,6 +166,7 @@ fn plan(origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
             let layers: Vec<_> =
                 (memory_map.layers.iter().map(|_| file())).collect::<Result<_>>()?;
             let memory = Memory::layered(&memory_map, &layers, &image)?;
+            memory.expect(&working_set);
             (
                 state.shape.vcpus,
                 memory,
