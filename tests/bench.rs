@@ -37,7 +37,7 @@ fn every_suite_reports_its_measures() {
     assert_eq!(status, Some(0), "{stderr}");
     let json = samples(&output);
     let summary = json["summary"].as_array().unwrap();
-    assert_eq!(summary.len(), 15, "{table}");
+    assert_eq!(summary.len(), 17, "{table}");
     for series in summary {
         assert!(
             table.contains(series["measure"].as_str().unwrap())

@@ -2,13 +2,14 @@
 //!
 //! A timer that fires in a clone adds to them, so each is the least of a few clones.
 
-use keiki_sandbox::{Job, Options, Prefetch, Sandbox, Statistics};
+use keiki_sandbox::{Job, Options, Prefetch, Sandbox, Snapshot, Statistics};
 
-use crate::fixture::{sandbox, succeeded, warm};
+use crate::fixture::{hot, sandbox, succeeded, warm};
 
 crate::tests![
     a_first_result_stays_within_its_pages_faults_and_exits,
     a_further_cell_takes_few_exits,
+    a_clone_without_prefetch_touches_few_pages,
 ];
 
 const JOB: &str = "numpy.ones(1000).sum()";
@@ -26,39 +27,44 @@ fn after_the_job(sandbox: &mut Sandbox) -> Statistics {
     sandbox.statistics().unwrap()
 }
 
-fn clones(prefetch: Prefetch) -> [Statistics; CLONES] {
+fn clones(snapshot: &Snapshot, prefetch: Prefetch) -> [Statistics; CLONES] {
     let mut options = Options::default();
     options.prefetch = prefetch;
-    std::array::from_fn(|_| after_the_job(&mut warm().spawn(&options).unwrap()))
+    std::array::from_fn(|_| after_the_job(&mut snapshot.spawn(&options).unwrap()))
 }
 
 #[track_caller]
 fn assert_within(budget: u64, what: &str, counts: [Option<u64>; CLONES]) {
-    let least = counts.into_iter().min().flatten();
-    let least = least.expect("KVM gives its counts from Linux 5.14");
+    let Some(least) = counts.into_iter().min().flatten() else {
+        assert!(!keiki_emulator::is_inside());
+        return eprintln!("not checked, since this host's KVM does not count them: {what}");
+    };
     println!("{what}: {least} of {budget}");
     assert!(least <= budget, "{what}: {counts:?}, of {budget}");
 }
 
 fn a_first_result_stays_within_its_pages_faults_and_exits() {
-    let (aided, unaided) = (clones(Prefetch::On), clones(Prefetch::Off));
-    let of = |count: fn(&Statistics) -> Option<u64>| aided.each_ref().map(count);
-    assert_within(
-        PRIVATE_PAGES,
-        "private pages",
-        of(|it| Some(it.private_pages)),
-    );
-    assert_within(DEVICE_EXITS, "device exits", of(|it| it.device_exits));
-    assert_within(
-        UNAIDED_FAULTS,
-        "faults without prefetch",
-        unaided.map(|it| it.faults),
-    );
-    let budget = match can_pre_fault() {
-        true => FAULTS_AFTER_PRE_FAULTING,
-        false => UNAIDED_FAULTS,
+    let faults = if can_pre_fault() {
+        FAULTS_AFTER_PRE_FAULTING
+    } else {
+        UNAIDED_FAULTS
     };
-    assert_within(budget, "faults", of(|it| it.faults));
+    for snapshot in [warm(), hot()] {
+        let clones = clones(snapshot, Prefetch::On);
+        let of = |count: fn(&Statistics) -> Option<u64>| clones.each_ref().map(count);
+        assert_within(
+            PRIVATE_PAGES,
+            "private pages",
+            of(|it| Some(it.private_pages)),
+        );
+        assert_within(DEVICE_EXITS, "device exits", of(|it| it.device_exits));
+        assert_within(faults, "faults", of(|it| it.faults));
+    }
+}
+
+fn a_clone_without_prefetch_touches_few_pages() {
+    let faults = clones(warm(), Prefetch::Off).map(|it| it.faults);
+    assert_within(UNAIDED_FAULTS, "faults", faults);
 }
 
 fn a_further_cell_takes_few_exits() {
@@ -71,11 +77,13 @@ fn a_further_cell_takes_few_exits() {
     assert_within(DEVICE_EXITS_PER_CELL, "device exits", counts);
 }
 
-/// KVM can from Linux 6.11.
+/// KVM can from Linux 6.11, with nested paging.
 fn can_pre_fault() -> bool {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     let mut numbers = release
         .split(['.', '-'])
         .map(|it| it.parse::<u32>().unwrap());
+    let is_on = |name| std::fs::read(format!("/sys/module/{name}")).is_ok_and(|it| it == b"Y\n");
     (numbers.next(), numbers.next()) >= (Some(6), Some(11))
+        && (is_on("kvm_intel/parameters/ept") || is_on("kvm_amd/parameters/npt"))
 }

@@ -6,11 +6,12 @@ use std::time::SystemTime;
 use keiki_sandbox::{Job, JobId, Sandbox, Snapshot};
 
 use crate::fixture::{
-    ESCAPE_THE_FREEZER, as_root, eval, sandbox, save, sh, shell, spawn, start_until_ready,
+    ESCAPE_THE_FREEZER, as_root, eval, hot, sandbox, save, sh, shell, spawn, start_until_ready,
     succeeded, warm, with_input,
 };
 
 crate::tests![
+    clones_of_a_hot_snapshot_share_no_writes_and_save_only_their_own,
     clones_draw_different_random_numbers,
     copies_draw_different_numbers_from_generators_that_were_in_use,
     a_copy_gets_the_hosts_time_and_its_monotonic_clock_goes_on,
@@ -147,4 +148,17 @@ fn a_long_chain_of_saves_keeps_every_change() {
         current = spawn(&save(&mut current).1);
     }
     assert_eq!(eval(&mut current, "seen"), "[0, 1, 2, 3, 4, 5, 6, 7, 8]");
+}
+
+fn clones_of_a_hot_snapshot_share_no_writes_and_save_only_their_own() {
+    let mut first = spawn(hot());
+    eval(&mut first, "secret = numpy.arange(1000)");
+    let (directory, saved) = save(&mut first);
+    first.close();
+    let stored = keiki_snapshot::Snapshot::open(&directory.path().join("snapshot")).unwrap();
+    let pages = stored.memory_map().layers.last().unwrap().data.len();
+    assert!(pages < 2048, "{pages}");
+
+    assert_eq!(eval(&mut spawn(hot()), "'secret' in dir()"), "False");
+    assert_eq!(eval(&mut spawn(&saved), "int(secret.sum())"), "499500");
 }

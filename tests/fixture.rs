@@ -21,12 +21,24 @@ pub(crate) fn python() -> Template {
 }
 
 pub(crate) fn warm() -> &'static Snapshot {
-    static WARM: LazyLock<Snapshot> = LazyLock::new(|| {
-        python()
-            .warm(&python().machine(), &Build::unattended())
-            .unwrap()
-    });
+    static WARM: LazyLock<Snapshot> = LazyLock::new(load);
     &WARM
+}
+
+/// The same snapshot, under a launcher that keeps it hot.
+pub(crate) fn hot() -> &'static Snapshot {
+    static HOT: LazyLock<Snapshot> = LazyLock::new(|| {
+        let snapshot = load();
+        snapshot.keep_hot().unwrap();
+        snapshot
+    });
+    &HOT
+}
+
+fn load() -> Snapshot {
+    python()
+        .warm(&python().machine(), &Build::unattended())
+        .unwrap()
 }
 
 pub(crate) fn sandbox() -> Sandbox {

@@ -148,7 +148,7 @@ fn a_cold_monitor_is_jailed() {
 }
 
 fn a_pooled_monitor_is_jailed() {
-    let pool = Pool::new(warm().clone(), 1).unwrap();
+    let pool = Pool::new(crate::fixture::hot().clone(), 1).unwrap();
     pool.wait_until_full().unwrap();
     assert_ours_is_jailed(|options| pool.claim(options).unwrap());
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use keiki_sandbox::{Options, Pool, WorkspaceMode};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::fixture::{eval, sh, warm};
+use crate::fixture::{eval, hot, sh};
 use crate::program::Exits;
 
 crate::tests![
@@ -19,7 +19,7 @@ crate::tests![
 ];
 
 fn full(size: usize) -> Pool {
-    let pool = Pool::new(warm().clone(), size).unwrap();
+    let pool = Pool::new(hot().clone(), size).unwrap();
     pool.wait_until_full().unwrap();
     pool
 }

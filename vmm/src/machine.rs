@@ -234,16 +234,20 @@ impl Running {
 }
 
 impl Paused<'_> {
-    /// Adds KVM's counts, summed over the vCPUs.
-    pub(crate) fn count(&self, statistics: &mut Statistics) -> std::io::Result<()> {
-        for vcpu in &self.vcpus {
-            let [exits, faults, memory, ports] =
-                counters(vcpu, ["exits", "pf_taken", "mmio_exits", "io_exits"])?;
-            *statistics.exits.get_or_insert(0) += exits;
-            *statistics.faults.get_or_insert(0) += faults;
-            *statistics.device_exits.get_or_insert(0) += memory + ports;
-        }
-        Ok(())
+    /// Fills in KVM's counts, summed over the vCPUs, as far as the kernel has them.
+    pub(crate) fn count(&self, statistics: &mut Statistics) {
+        let names = ["exits", "pf_taken", "mmio_exits", "io_exits"];
+        let each = Vec::from_iter(
+            self.vcpus
+                .iter()
+                .map(|vcpu| counters(vcpu, names).unwrap_or_default()),
+        );
+        statistics.exits = each.iter().map(|[exits, ..]| *exits).sum();
+        statistics.faults = each.iter().map(|[_, faults, ..]| *faults).sum();
+        statistics.device_exits = each
+            .iter()
+            .flat_map(|[_, _, memory, ports]| [*memory, *ports])
+            .sum();
     }
 
     /// Encodes the machine's state, and writes to `file` the memory that has changed or, if

@@ -34,7 +34,7 @@ pub enum Phase {
     Confine,
 }
 
-/// A machine's counts. Those that come from KVM need Linux 5.14.
+/// A machine's counts. Those that come from KVM need Linux 5.14, and `faults` 5.19.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Statistics {
@@ -59,7 +59,10 @@ impl Statistics {
 
 /// The counters `names` of a paused vCPU, by the API document's section on KVM_GET_STATS_FD.
 #[expect(unsafe_code, reason = "no dependency wraps this ioctl")]
-pub(crate) fn counters<const N: usize>(vcpu: &VcpuFd, names: [&str; N]) -> io::Result<[u64; N]> {
+pub(crate) fn counters<const N: usize>(
+    vcpu: &VcpuFd,
+    names: [&str; N],
+) -> io::Result<[Option<u64>; N]> {
     // SAFETY: the request takes no argument.
     let file = match unsafe { ioctl(vcpu, KVM_GET_STATS_FD) } {
         // SAFETY: the descriptor is new, so nothing else owns it.
@@ -68,7 +71,7 @@ pub(crate) fn counters<const N: usize>(vcpu: &VcpuFd, names: [&str; N]) -> io::R
     };
     let [_, name_bytes, count, _, descriptors, data]: [u32; 6] = read(&file, 0)?;
     let descriptor_bytes = size_of::<[u32; 4]>() as u32;
-    let (mut values, mut name) = ([0; N], vec![0; name_bytes as usize]);
+    let (mut values, mut name) = ([None; N], vec![0; name_bytes as usize]);
     for at in (0..count).map(|index| descriptors + index * (descriptor_bytes + name_bytes)) {
         file.read_exact_at(&mut name, (at + descriptor_bytes).into())?;
         let found = name.split(|byte| *byte == 0).next();
@@ -78,7 +81,7 @@ pub(crate) fn counters<const N: usize>(vcpu: &VcpuFd, names: [&str; N]) -> io::R
             .find(|(_, it)| found == Some(it.as_bytes()))
         {
             let [_, _, offset, _]: [u32; 4] = read(&file, at)?;
-            *value = read(&file, data + offset)?;
+            *value = Some(read(&file, data + offset)?);
         }
     }
     Ok(values)

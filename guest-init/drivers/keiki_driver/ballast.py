@@ -1,8 +1,8 @@
 """Fills the holes that importing has left in Python's heap.
 
 A new object goes into the first hole of its size, and holes lie all over the heap. So a cell would
-write to hundreds of pages, each of which its clone must copy. With the holes filled, new objects lie
-side by side.
+write to hundreds of pages, each of which its clone must copy. With the holes filled, new objects
+lie side by side.
 """
 
 from __future__ import annotations

@@ -37,7 +37,12 @@ def _walk(words: memoryview) -> None:
     while pending:
         batch = pending[-_BATCH:]
         del pending[-_BATCH:]
-        mortals = {id(it): it for it in batch if count(it) < _LEAST_IMMORTAL_COUNT}
+        # A file, say, must still close when the last name for it goes.
+        mortals = {
+            id(it): it
+            for it in batch
+            if count(it) < _LEAST_IMMORTAL_COUNT and not hasattr(type(it), "__del__")
+        }
         for address, it in mortals.items():
             words[(address >> 2) - 2] = immortal
             # The collector passes over what cannot be part of a cycle.

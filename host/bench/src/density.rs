@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use crate::contenders::{Contender, Field, Guest};
+use crate::contenders::{Contender, Field, Guest, KEIKI};
 use crate::sample::{Measure, Sample, milliseconds, now};
 use crate::{Result, host};
 
@@ -14,6 +14,10 @@ pub(crate) const GROWTH: Measure = Measure {
 };
 const PER_CLONE: Measure = Measure {
     name: "host memory per clone",
+    unit: "MiB",
+};
+const HOT: Measure = Measure {
+    name: "host memory to keep it hot, once",
     unit: "MiB",
 };
 const FIRST: Measure = Measure::time("start of the first clones");
@@ -36,7 +40,9 @@ pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
         .cloners
         .iter()
         .map(|contender| fill(field, &**contender));
-    Ok(each.collect::<Result<Vec<_>>>()?.concat())
+    let mut samples = each.collect::<Result<Vec<_>>>()?.concat();
+    samples.extend(field.hot_mib.map(|mib| Sample::new(HOT, KEIKI, 0, mib)));
+    Ok(samples)
 }
 
 fn fill(field: &Field<'_>, contender: &dyn Contender) -> Result<Vec<Sample>> {

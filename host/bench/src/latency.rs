@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use keiki_sandbox::{Options, Pool, Prefetch, Program};
+use keiki_sandbox::{Options, Pool, Program};
 
 use crate::contenders::{Contender, Field, KEIKI, new_directory};
 use crate::error::Context;
@@ -13,6 +13,7 @@ use crate::{Result, Workload};
 
 const BOOT: Measure = Measure::time("boot");
 const CLONE: Measure = Measure::time("cold clone");
+const PLAIN: Measure = Measure::time("cold clone, not kept hot");
 const UNREHEARSED: Measure = Measure::time("cold clone, pandas group-by");
 const CLAIM: Measure = Measure::time("claim from a pool");
 const CLAIM_DIRECTORY: Measure = Measure::time("claim from a pool, with a directory");
@@ -21,7 +22,7 @@ const FURTHER: Measure = Measure::time("further job");
 const COMMAND: Measure = Measure::time("/bin/true");
 const POOL_SIZE: usize = 4;
 /// The kernel frees a monitor's namespaces after it has gone, which the next must not pay for.
-const SETTLE_TIME: Duration = Duration::from_millis(40);
+pub(crate) const SETTLE_TIME: Duration = Duration::from_millis(40);
 /// A guest goes on working for a moment after it has answered.
 const TURN_TIME: Duration = Duration::from_millis(2);
 
@@ -40,8 +41,10 @@ pub(crate) fn clone(field: &Field<'_>) -> Result<Vec<Sample>> {
             &Workload::unrehearsed(),
         )?);
     }
-    // Neither of these can be told to go without its working set or its cache.
-    if settings.prefetch == Prefetch::On && !settings.cold_cache {
+    // None of these can be told to go without its working set or its cache.
+    if settings.is_hot() {
+        let plain = [field.plain_cloner()?];
+        samples.extend(first_results(field, PLAIN, &plain, &settings.workload())?);
         let (directory, mut options) = (new_directory()?, Options::default());
         samples.extend(claims(field, CLAIM, &options)?);
         options.workspace = Some(directory.path().into());

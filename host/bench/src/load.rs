@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::contenders::{Contender, Field};
+use crate::latency::SETTLE_TIME;
 use crate::sample::{Measure, Sample, milliseconds, now};
 
 const RATE: Measure = Measure {
@@ -31,6 +32,7 @@ pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
     field.rounds(measure, BATCHES, |round| {
         let mut samples = Vec::new();
         for contender in &field.cloners {
+            thread::sleep(SETTLE_TIME);
             let began = now();
             let times = batch(field, &**contender, size)?;
             let sample = |index, value| Sample::new(measure, contender.name(), index, value);

@@ -143,6 +143,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Whether keiki's snapshot is kept hot, which would undo a cold cache or a lack of prefetch.
+    pub(crate) fn is_hot(&self) -> bool {
+        self.prefetch == Prefetch::On && !self.cold_cache
+    }
+
     pub(crate) fn workload(&self) -> Workload {
         self.workload.clone().unwrap_or_else(Workload::standard)
     }

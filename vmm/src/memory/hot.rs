@@ -14,6 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::Memory;
 use super::mapping::{HUGE_PAGE_BYTES, Hint, Mapping};
+use super::pagemap::shows_as_a_files;
 
 const HUGE_PAGE: usize = HUGE_PAGE_BYTES / PAGE_SIZE;
 /// A huge page of which a clone uses fewer pages than this is not worth its memory.
@@ -57,7 +58,7 @@ impl Memory {
 ///
 /// # Safety
 ///
-/// Nothing may write to `mapping` meanwhile.
+/// Nothing may have written to `mapping`, or write to it meanwhile.
 #[expect(unsafe_code, reason = "reads guest memory as plain bytes")]
 unsafe fn move_to_huge_pages(mapping: &Mapping, used: &PageSet) -> Vec<Range<usize>> {
     let Ok(file) = memfd_create("keiki-hot", MemfdFlags::CLOEXEC).map(File::from) else {
@@ -66,7 +67,18 @@ unsafe fn move_to_huge_pages(mapping: &Mapping, used: &PageSet) -> Vec<Range<usi
     let move_part = |part: &Range<usize>| -> io::Result<()> {
         // SAFETY: by the caller's promise.
         unsafe { mapping.move_to(&file, byte_range(part)) }?;
-        mapping.advise(byte_range(part), Hint::Collapse)
+        let bytes = byte_range(part);
+        mapping.advise(bytes.clone(), Hint::Collapse)?;
+        mapping.advise(bytes.clone(), Hint::PopulateRead)?;
+        let is_sound = shows_as_a_files(mapping.address() + bytes.start).unwrap_or(false);
+        // SAFETY: nothing has written to the mapping, so its contents stay.
+        unsafe { mapping.revert() };
+        if is_sound {
+            return Ok(());
+        }
+        // Some kernels before 6.11 show a huge page so that every save would take it for changed.
+        mapping.advise(bytes, Hint::SmallPages)?;
+        Err(io::ErrorKind::Unsupported.into())
     };
     let parts = dense_parts(used, mapping.len() / PAGE_SIZE).into_iter();
     parts.take_while(|part| move_part(part).is_ok()).collect()

@@ -26,6 +26,13 @@ pub(super) struct Pages {
     pub(super) exclusive: PageSet,
 }
 
+/// Whether the mapped page at `address` of this process shows as a file's.
+pub(super) fn shows_as_a_files(address: usize) -> std::io::Result<bool> {
+    let (mut entry, offset) = (0u64, address / PAGE_SIZE * size_of::<u64>());
+    File::open("/proc/self/pagemap")?.read_exact_at(entry.as_mut_bytes(), offset as u64)?;
+    Ok(entry & FROM_FILE != 0)
+}
+
 impl Pages {
     pub(super) fn of(mapping: &Mapping, pagemap: &File) -> Result<Self> {
         let (base, count) = (mapping.address() / PAGE_SIZE, mapping.len() / PAGE_SIZE);

@@ -263,8 +263,7 @@ impl Control {
             }
             Request::Statistics => {
                 let mut statistics = self.statistics.clone();
-                // An older kernel has none to give.
-                let _ = self.running.pause().count(&mut statistics);
+                self.running.pause().count(&mut statistics);
                 statistics.private_pages = memory.private_pages(&self.pagemap)? as u64;
                 Reply::Statistics(statistics)
             }

@@ -8,7 +8,8 @@ use rustix::event::Timespec;
 
 use crate::memory::Memory;
 
-/// Long enough for the last clone to have answered, if there is only one CPU.
+/// The stock is filled when a monitor has exited, or else after this long: enough for the last clone
+/// to have answered, if there is only one CPU.
 const IDLE_TIME: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 500_000_000,

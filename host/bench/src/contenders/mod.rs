@@ -8,7 +8,7 @@ mod qemu;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use keiki_sandbox::{Build, Job, Output, Prefetch, Snapshot};
+use keiki_sandbox::{Build, Job, Output, Snapshot};
 
 use self::firecracker::Firecracker;
 use self::keiki::Keiki;
@@ -44,6 +44,8 @@ pub(crate) struct Field<'a> {
     pub(crate) build: &'a Build<'a>,
     /// keiki's warm snapshot, unless only boot is measured.
     pub(crate) snapshot: Option<Snapshot>,
+    /// What keeping it hot has cost.
+    pub(crate) hot_mib: Option<f64>,
     pub(crate) booters: Vec<Box<dyn Contender + 'a>>,
     pub(crate) cloners: Vec<Box<dyn Contender + 'a>>,
 }
@@ -54,6 +56,7 @@ impl<'a> Field<'a> {
             settings,
             build,
             snapshot: None,
+            hot_mib: None,
             booters: Vec::new(),
             cloners: Vec::new(),
         };
@@ -77,8 +80,10 @@ impl<'a> Field<'a> {
         }
         if settings.suites.iter().any(|suite| *suite != Suite::Boot) {
             let snapshot = settings.template.warm(&settings.machine, build)?;
-            if settings.prefetch == Prefetch::On && !settings.cold_cache {
+            if settings.is_hot() {
+                let before = host::available_mib();
                 snapshot.keep_hot()?;
+                field.hot_mib = Some(before - host::available_mib());
             }
             field.cloners.push(Box::new(Keiki {
                 settings,
@@ -92,6 +97,13 @@ impl<'a> Field<'a> {
             field.snapshot = Some(snapshot);
         }
         Ok(field)
+    }
+
+    /// keiki with a launcher of its own, which is not kept hot.
+    pub(crate) fn plain_cloner(&self) -> Result<Box<dyn Contender + 'a>> {
+        let settings = self.settings;
+        let snapshot = Some(settings.template.warm(&settings.machine, self.build)?);
+        Ok(Box::new(Keiki { settings, snapshot }))
     }
 
     /// Takes `runs` rounds of samples, after one that is thrown away because it fills the caches.

@@ -1,6 +1,6 @@
 //! Reads an `--env-file`: Docker's format, and what people add to it in `.env` files.
 //!
-//! A value without quotes is the rest of its line, as it stands. Nothing is expanded.
+//! A value without quotes is the rest of its line, up to a comment. Nothing is expanded.
 
 use std::ffi::OsString;
 
@@ -68,12 +68,20 @@ fn parse_entry(text: &str) -> Result<(Option<Entry>, &str)> {
     let Some((_, value)) = text.split_once('=').filter(|_| line.contains('=')) else {
         return Ok((Some((name.into(), None)), next_line));
     };
-    let value = value.trim_start_matches(|c: char| c.is_whitespace() && c != '\n');
-    let (value, rest) = match value.chars().next() {
-        Some(quote @ ('"' | '\'')) => unquote(value, quote)?,
-        _ => (split_line(value).0.trim_end().to_owned(), next_line),
+    let start = value.trim_start_matches(|c: char| c.is_whitespace() && c != '\n');
+    let (value, rest) = match start.chars().next() {
+        Some(quote @ ('"' | '\'')) => unquote(start, quote)?,
+        _ => (uncomment(split_line(value).0).trim().to_owned(), next_line),
     };
     Ok((Some((name.into(), Some(value.into()))), rest))
+}
+
+/// A `#` starts a comment only after a space, so that an address keeps its fragment.
+fn uncomment(text: &str) -> &str {
+    let mut heads = text.match_indices('#').map(|(at, _)| text.split_at(at).0);
+    heads
+        .find(|head| head.ends_with(char::is_whitespace))
+        .unwrap_or(text)
 }
 
 /// Reads a quoted value, which may span lines. In double quotes, `\n`, `\"` and `\\` are escapes.
@@ -106,7 +114,7 @@ fn unquote(text: &str, quote: char) -> Result<(String, &str)> {
 mod tests {
     use super::*;
 
-    const SAMPLE: &str = "# settings\nA=1\nexport B = \"two\\n\\\"lines\\\"\" # why\n\nC='x\ny'\nURL=a=b#c$d\nEMPTY=\nOWN\nCITY=Zürich";
+    const SAMPLE: &str = "# settings\nA=1\nexport B = \"two\\n\\\"lines\\\"\" # why\n\nC='x\ny'\nURL=a=b#c$d  # where\nEMPTY=\nOWN\nCITY=Zürich";
 
     fn read(bytes: &[u8]) -> Vec<String> {
         let show = |(name, value): Entry| format!("{}={value:?}", name.display());

@@ -32,6 +32,10 @@ pub(super) fn relay(
                 if reader_has_gone {
                     outcome.status = 128 + SIGPIPE as u8;
                 }
+                // Output has been lost, so a job that outlived the signal must not seem to succeed.
+                if let Some(status) = signals.status().filter(|_| reader_has_stalled) {
+                    outcome.status = status;
+                }
                 return Ok(outcome);
             }
             Some(Event::Output(_, stream, bytes)) if !reader_has_gone && !reader_has_stalled => {

@@ -80,9 +80,7 @@ impl Report {
             self.explain(outcome);
         }
         match write_all(io::stdout(), text.as_bytes(), signals) {
-            Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::TimedOut) => {
-                Ok(())
-            }
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
             written => written.context("cannot write the result"),
         }
     }
