@@ -13,15 +13,23 @@ use serde_json::{Value, json};
 use crate::contenders::Field;
 use crate::error::Context;
 use crate::sample::Counts;
-use crate::{Result, Settings};
+use crate::{Result, Settings, Suite};
 
+const USUAL_FILES: u64 = 1024;
+const FILES_PER_GUEST: u64 = 6;
 const KVM_COUNTERS: &str = "/sys/kernel/debug/kvm";
 
 /// Every monitor inherits these settings.
 pub(crate) fn prepare(settings: &Settings) -> Result<()> {
     let mut files = getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    setrlimit(Resource::Nofile, files).cannot("raise the limit on open files")?;
+    // No higher than is needed: Firecracker fills a table of this size as it starts.
+    let live = match settings.suites.contains(&Suite::Density) {
+        true => settings.clones,
+        false => settings.concurrency,
+    };
+    let needed = USUAL_FILES.max((live as u64 + 32) * FILES_PER_GUEST);
+    files.current = Some(files.maximum.map_or(needed, |most| most.min(needed)));
+    setrlimit(Resource::Nofile, files).cannot("set the limit on open files")?;
     if !settings.pinned_cpus.is_empty() {
         let mut set = CpuSet::new();
         (settings
@@ -102,8 +110,7 @@ pub(crate) fn counts(pid: i32) -> Counts {
         guest_faults: kvm("pf_taken"),
         // The minor and the major ones.
         host_faults: faults(7).zip(faults(9)).map(|(minor, major)| minor + major),
-        private_pages: number(format!("/proc/{pid}/smaps_rollup"), "Private_Dirty")
-            .map(|kib| kib / 4),
+        private_pages: number(format!("/proc/{pid}/smaps_rollup"), "Anonymous").map(|kib| kib / 4),
     }
 }
 
