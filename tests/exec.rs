@@ -202,7 +202,7 @@ fn a_panic_is_reported_with_the_console() {
     let crash = "import os
 maps = [line.split() for line in open('/proc/1/maps')]
 with open('/proc/1/mem', 'wb', buffering=0) as memory:
-    start, end = (int(n, 16) for n in next(m[0] for m in maps if 'x' in m[1]).split('-'))
+    start, end = (int(n, 16) for n in next(m[0] for m in maps if 'x' in m[1] and m[-1] == '/init').split('-'))
     memory.seek(start)
     memory.write(b'\\xf4' * (end - start))";
     let error = sandbox()

@@ -26,6 +26,7 @@ fn a_cached_image_is_returned_without_being_read() {
         let entry = format!("rootfs-{name}-{}", fingerprint(name).unwrap());
         let entry = cache.path().join(entry);
         fs::create_dir(&entry).unwrap();
+        fs::write(entry.join("root.erofs"), "not what the digest says").unwrap();
         fs::write(entry.join("root.erofs.sha256"), "0123").unwrap();
 
         let image = build_stock(name, cache.path(), &Job::unattended()).unwrap();

@@ -14,8 +14,9 @@ const RATE: Measure = Measure {
     unit: "per second",
 };
 const ARRIVALS: Measure = Measure::time("clone at the arrival rate");
-/// The monitors take turns at this many batches, each of as many clones as there are runs.
+/// The monitors take turns at this many batches.
 const BATCHES: usize = 3;
+const CLONES_PER_CLIENT: usize = 4;
 
 pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
     let settings = field.settings;
@@ -23,7 +24,10 @@ pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
     if settings.cold_cache {
         return Ok(Vec::new());
     }
-    let size = settings.runs.max(2 * settings.concurrency);
+    let size = match settings.arrival_rate {
+        Some(_) => settings.runs,
+        None => CLONES_PER_CLIENT * settings.concurrency,
+    };
     let measure = if settings.arrival_rate.is_some() {
         ARRIVALS
     } else {

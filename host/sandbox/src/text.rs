@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 const QUOTED_LINES: usize = 25;
+const PANIC: &[u8] = b"Kernel panic";
 const MAX_LINE_CHARS: usize = 1000;
 
 /// One line of untrusted bytes as text that can neither drive a terminal nor start another line.
@@ -23,7 +24,10 @@ pub(crate) fn last_lines(introduction: &str, log: &[u8]) -> String {
     let lines = log.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_end);
     let lines: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
     let mut text = String::new();
-    for line in lines.iter().skip(lines.len().saturating_sub(QUOTED_LINES)) {
+    let (earlier, last) = lines.split_at(lines.len().saturating_sub(QUOTED_LINES));
+    // A panic's reason comes before a long backtrace.
+    let reason = (earlier.iter()).rfind(|line| line.windows(PANIC.len()).any(|it| it == PANIC));
+    for line in reason.into_iter().chain(last) {
         if text.is_empty() {
             text = format!("; {introduction}:");
         }
