@@ -9,6 +9,7 @@ use crate::fixture::{hot, sandbox, succeeded, warm};
 crate::tests![
     a_first_result_stays_within_its_pages_faults_and_exits,
     a_further_cell_takes_few_exits,
+    a_hot_clone_maps_huge_pages,
     a_clone_without_prefetch_touches_few_pages,
 ];
 
@@ -65,6 +66,19 @@ fn a_first_result_stays_within_its_pages_faults_and_exits() {
 fn a_clone_without_prefetch_touches_few_pages() {
     let faults = clones(warm(), Prefetch::Off).map(|it| it.faults);
     assert_within(UNAIDED_FAULTS, "faults", faults);
+}
+
+fn a_hot_clone_maps_huge_pages() {
+    let mut sandbox = hot().spawn(&Options::default()).unwrap();
+    after_the_job(&mut sandbox);
+    let Ok(maps) = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", sandbox.pid())) else {
+        assert!(!keiki_emulator::is_inside());
+        return eprintln!("not checked, since the monitor's maps cannot be read");
+    };
+    let huge = maps.lines().find(|it| it.starts_with("ShmemPmdMapped:"));
+    let has_some = !huge.unwrap().ends_with(" 0 kB");
+    println!("{huge:?}; a real host may have none to give");
+    assert!(has_some || !keiki_emulator::is_inside());
 }
 
 fn a_further_cell_takes_few_exits() {

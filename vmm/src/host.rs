@@ -31,6 +31,8 @@ pub(crate) struct Host {
     pub(crate) scales_tsc: bool,
     /// Whether KVM_PRE_FAULT_MEMORY exists, as it does from Linux 6.11 with nested paging.
     pub(crate) pre_faults: bool,
+    /// On CPUs with the iTLB multihit erratum, KVM splits a huge page from which the guest runs code.
+    pub(crate) splits_code_pages: bool,
 }
 
 impl Host {
@@ -51,6 +53,8 @@ impl Host {
                 .map(|bytes| bytes.div_ceil(size_of::<u32>())),
             scales_tsc: kvm.check_extension(Cap::TscControl),
             pre_faults: kvm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0,
+            splits_code_pages: std::fs::read("/sys/module/kvm/parameters/nx_huge_pages")
+                .is_ok_and(|it| it.starts_with(b"Y")),
         })
     }
 }

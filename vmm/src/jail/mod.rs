@@ -192,11 +192,16 @@ impl Jail {
         attempt().or_else(|_| attempt()).or_else(|_| attempt())
     }
 
+    /// The calling process's page map.
+    pub(crate) fn pagemap(&self) -> Result<File> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let pagemap = rustix::fs::openat(&self.proc, "self/pagemap", flags, Mode::empty());
+        Ok(pagemap.context("open the monitor's page map")?.into())
+    }
+
     /// In the child, gives up all that the launcher could do. Returns the process's page map.
     pub(crate) fn lock(self, keys: &mut Keys) -> Result<File> {
-        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-        let pagemap = rustix::fs::openat(&self.proc, "self/pagemap", flags, Mode::empty())
-            .context("open the monitor's page map")?;
+        let pagemap = self.pagemap()?;
         drop((
             self.proc,
             keys.cgroup.take(),
@@ -207,7 +212,7 @@ impl Jail {
         }
         process::chdir("/").context("leave the launcher's directory")?;
         identity::give_up(&self.layers, keys.files_as).context("drop the monitor's privileges")?;
-        Ok(pagemap.into())
+        Ok(pagemap)
     }
 
     /// Cleans up after a monitor that has exited.

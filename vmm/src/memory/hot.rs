@@ -5,7 +5,7 @@
 //! and a write still copies only 4 KiB.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 
@@ -30,17 +30,14 @@ impl Memory {
     ///
     /// No machine may have been built on this memory in this process.
     #[expect(unsafe_code, reason = "replaces the pages of a mapping")]
-    pub(crate) unsafe fn keep_hot(&self, set: &WorkingSet) -> WorkingSet {
+    pub(crate) unsafe fn keep_hot(&self, set: &WorkingSet, pagemap: &File) -> WorkingSet {
         // SAFETY: by the caller's promise, nothing writes to either mapping.
         let (ram, image) = unsafe {
             (
-                move_to_huge_pages(&self.ram, &set.written.union(&set.read)),
-                move_to_huge_pages(&self.image, &set.image),
+                move_to_huge_pages(&self.ram, &set.written.union(&set.read), pagemap),
+                move_to_huge_pages(&self.image, &set.image, pagemap),
             )
         };
-        if runs_code_from_small_pages() {
-            return set.clone();
-        }
         let is_written = |part: &Range<usize>| {
             let part = PageSet::from_iter([part.clone()]);
             !set.written.intersection(&part).is_empty()
@@ -60,7 +57,11 @@ impl Memory {
 ///
 /// Nothing may have written to `mapping`, or write to it meanwhile.
 #[expect(unsafe_code, reason = "reads guest memory as plain bytes")]
-unsafe fn move_to_huge_pages(mapping: &Mapping, used: &PageSet) -> Vec<Range<usize>> {
+unsafe fn move_to_huge_pages(
+    mapping: &Mapping,
+    used: &PageSet,
+    pagemap: &File,
+) -> Vec<Range<usize>> {
     let Ok(file) = memfd_create("keiki-hot", MemfdFlags::CLOEXEC).map(File::from) else {
         return Vec::new();
     };
@@ -70,7 +71,7 @@ unsafe fn move_to_huge_pages(mapping: &Mapping, used: &PageSet) -> Vec<Range<usi
         let bytes = byte_range(part);
         mapping.advise(bytes.clone(), Hint::Collapse)?;
         mapping.advise(bytes.clone(), Hint::PopulateRead)?;
-        let is_sound = shows_as_a_files(mapping.address() + bytes.start).unwrap_or(false);
+        let is_sound = shows_as_a_files(mapping.address() + bytes.start, pagemap).unwrap_or(false);
         // SAFETY: nothing has written to the mapping, so its contents stay.
         unsafe { mapping.revert() };
         if is_sound {
@@ -105,11 +106,6 @@ fn one_page_for_each(huge: &[Range<usize>], pages: &PageSet) -> PageSet {
         .union(&firsts)
 }
 
-/// On CPUs with the iTLB multihit erratum, KVM splits any huge page from which the guest runs code.
-fn runs_code_from_small_pages() -> bool {
-    fs::read("/sys/module/kvm/parameters/nx_huge_pages").is_ok_and(|it| it.starts_with(b"Y"))
-}
-
 #[cfg(test)]
 mod tests {
     use vm_memory::{Bytes, GuestAddress};
@@ -139,10 +135,13 @@ mod tests {
         let read = PageSet::from_iter(std::iter::once(HUGE_PAGE..HUGE_PAGE + 8));
         // SAFETY: no machine is built.
         unsafe {
-            memory.keep_hot(&WorkingSet {
-                read,
-                ..WorkingSet::default()
-            })
+            memory.keep_hot(
+                &WorkingSet {
+                    read,
+                    ..WorkingSet::default()
+                },
+                &pagemap,
+            )
         };
         assert_eq!(memory.guest().read_obj::<u8>(at).unwrap(), 7);
         assert_eq!(memory.private_pages(&pagemap).unwrap(), 0);

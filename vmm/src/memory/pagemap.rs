@@ -27,9 +27,9 @@ pub(super) struct Pages {
 }
 
 /// Whether the mapped page at `address` of this process shows as a file's.
-pub(super) fn shows_as_a_files(address: usize) -> std::io::Result<bool> {
+pub(super) fn shows_as_a_files(address: usize, pagemap: &File) -> std::io::Result<bool> {
     let (mut entry, offset) = (0u64, address / PAGE_SIZE * size_of::<u64>());
-    File::open("/proc/self/pagemap")?.read_exact_at(entry.as_mut_bytes(), offset as u64)?;
+    pagemap.read_exact_at(entry.as_mut_bytes(), offset as u64)?;
     Ok(entry & FROM_FILE != 0)
 }
 

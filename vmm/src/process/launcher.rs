@@ -201,14 +201,10 @@ impl Launcher {
     unsafe fn serve(mut self, mut plan: Plan) {
         while let Ok((order, rights)) = self.next_request(&plan) {
             let Order::Spawn(spawn) = order else {
-                if self.stock == Stock::Unwanted {
-                    // SAFETY: only the launcher's children build machines.
-                    let rest = unsafe { plan.memory.keep_hot(plan.working_set) };
-                    plan.working_set = Box::leak(Box::new(rest));
-                    self.stock = Stock::Empty;
-                    self.stock.fill(plan.memory, plan.working_set);
+                match self.keep_hot(&mut plan) {
+                    Ok(()) => grant(&self.owner, (), &[]),
+                    Err(error) => refuse(&self.owner, error),
                 }
-                grant(&self.owner, (), &[]);
                 continue;
             };
             let forked = assign(&spawn, rights)
@@ -234,6 +230,21 @@ impl Launcher {
         }
         while self.reap(WaitOptions::empty()) {}
         self.jail.finish();
+    }
+
+    #[expect(unsafe_code, reason = "replaces the pages of guest memory")]
+    fn keep_hot(&mut self, plan: &mut Plan) -> Result<()> {
+        if self.stock == Stock::Unwanted {
+            let pagemap = self.jail.pagemap()?;
+            // SAFETY: only the launcher's children build machines.
+            let rest = unsafe { plan.memory.keep_hot(plan.working_set, &pagemap) };
+            if !plan.host.splits_code_pages {
+                plan.working_set = Box::leak(Box::new(rest));
+            }
+            self.stock = Stock::Empty;
+            self.stock.fill(plan.memory, plan.working_set);
+        }
+        Ok(())
     }
 
     /// Cleans up after monitors until the owner asks for another, or goes away.
