@@ -1,6 +1,6 @@
 //! The guest kernel's configuration and build.
 //!
-//! The kernel is Linux 6.12's `tinyconfig` plus the commented fragments in `fragments/` and the mends
+//! The kernel is Linux 6.12's `tinyconfig` plus the commented fragments in `fragments/` and the changes
 //! in `patches/`, which are compiled in, so building needs no checkout.
 //! [`missing_options`] checks a user's own kernel.
 

@@ -1,4 +1,4 @@
-//! The mends in `patches/`, each of which says why it is needed.
+//! The changes in `patches/`, each of which says why it is needed.
 
 use std::fs;
 use std::path::Path;
@@ -8,7 +8,10 @@ use keiki_toolchain::{IoContext, Job, Tool};
 use crate::Error;
 
 pub(crate) const PATCH: Tool = Tool::new("patch", "patch");
-pub(crate) const PATCHES: [&str; 1] = [include_str!("../patches/dax-reclaim.patch")];
+pub(crate) const PATCHES: [&str; 2] = [
+    include_str!("../patches/dax-reclaim.patch"),
+    include_str!("../patches/no-padding.patch"),
+];
 
 pub(crate) fn apply(tree: &Path, job: &Job<'_>) -> Result<(), Error> {
     let path = tree.join("keiki.patch");

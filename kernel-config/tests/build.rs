@@ -27,14 +27,27 @@ impl Fixture {
     fn new(olddefconfig: &str, compile: &str) -> Self {
         let site = TempDir::new().unwrap();
         let tree = site.path().join("linux-6.12.10");
-        for directory in ["arch/x86/boot", "mm", "sound", "include/sound"] {
+        for directory in [
+            "arch/x86/boot",
+            "arch/x86/kernel",
+            "mm",
+            "sound",
+            "include/sound",
+        ] {
             fs::create_dir_all(tree.join(directory)).unwrap();
         }
         for file in ["sound/Kconfig", "sound/core.h", "include/sound/core.h"] {
             fs::write(tree.join(file), "").unwrap();
         }
-        let unpatched = "\t\t\t\txa_has_values = true;\n\t\t\t\tcount++;\n\t\t\t\tcontinue;\n";
-        fs::write(tree.join("mm/truncate.c"), unpatched).unwrap();
+        for patch in fs::read_dir("patches").unwrap() {
+            let patch = fs::read_to_string(patch.unwrap().path()).unwrap();
+            let (_, changes) = patch.split_once("+++ b/").unwrap();
+            let (file, hunks) = changes.split_once('\n').unwrap();
+            let before = hunks
+                .split_inclusive('\n')
+                .filter_map(|line| line.strip_prefix([' ', '-']));
+            fs::write(tree.join(file), String::from_iter(before)).unwrap();
+        }
         let makefile = format!(
             "tinyconfig: ; @echo CONFIG_TINY=y > .config\n\
              olddefconfig: ; @{olddefconfig}\n\
