@@ -22,7 +22,7 @@ pub(crate) const MAX_BYTES: usize = 512;
 /// Where `siginfo_t` has `si_syscall`, after three integers, padding and the call's address.
 const SYSCALL_OFFSET: usize = 24;
 
-type Reporter = Box<dyn Fn(&str) + Send + Sync>;
+type Reporter = Box<dyn Fn(Option<c_int>, &str) + Send + Sync>;
 static REPORTER: OnceLock<Reporter> = OnceLock::new();
 
 thread_local! {
@@ -37,8 +37,17 @@ pub(crate) fn catch() -> Result<()> {
         .context("install signal handlers")
 }
 
-/// Sets where the last words go. `reporter` must be safe to call in a signal handler.
-pub(crate) fn report_to(reporter: impl Fn(&str) + Send + Sync + 'static) {
+/// Has these signals reported too, and end the process.
+pub(crate) fn catch_also(signals: &[c_int]) -> Result<()> {
+    (signals
+        .iter()
+        .try_for_each(|signal| register_signal_handler(*signal, on_signal)))
+    .context("install signal handlers")
+}
+
+/// Sets where the last words go, with the signal that was their cause. `reporter` must be safe to
+/// call in a signal handler.
+pub(crate) fn report_to(reporter: impl Fn(Option<c_int>, &str) + Send + Sync + 'static) {
     REPORTER.get_or_init(|| Box::new(reporter));
 }
 
@@ -49,17 +58,17 @@ pub(crate) fn name_thread(name: &'static str) {
 
 /// Reports `message` and ends the process.
 pub(crate) fn exit(message: Arguments<'_>) -> ! {
-    report(message);
+    report(None, message);
     exit_now(1)
 }
 
 /// Ends the process, without the exit handlers that would need more system calls.
-pub(crate) fn exit_now(status: c_int) -> ! {
+pub fn exit_now(status: c_int) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }
 }
 
-fn report(message: Arguments<'_>) {
+fn report(signal: Option<c_int>, message: Arguments<'_>) {
     let mut buffer = [0; MAX_BYTES];
     let mut rest = buffer.as_mut_slice();
     // What does not fit is cut off.
@@ -67,24 +76,39 @@ fn report(message: Arguments<'_>) {
     let len = MAX_BYTES - rest.len();
     let text = buffer.split_at(len).0.utf8_chunks().next();
     if let Some((reporter, text)) = REPORTER.get().zip(text) {
-        reporter(text.valid());
+        reporter(signal, text.valid());
     }
 }
 
-extern "C" fn on_forbidden_call(_: c_int, info: *mut siginfo_t, _: *mut c_void) {
+extern "C" fn on_forbidden_call(signal: c_int, info: *mut siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a whole `siginfo_t`, which for SIGSYS has this field.
     let call = unsafe { info.byte_add(SYSCALL_OFFSET).cast::<c_int>().read() };
-    report(format_args!(
-        "seccomp killed the monitor: its {} thread made the forbidden system call {call}",
-        THREAD.get()
-    ));
+    report(
+        Some(signal),
+        format_args!(
+            "seccomp killed the monitor: its {} thread made the forbidden system call {call}",
+            THREAD.get()
+        ),
+    );
     // SIGSYS is blocked in its own handler, so at a second violation the kernel kills the process.
     let _ = rustix::process::getppid();
     exit_now(1)
 }
 
-extern "C" fn on_missing_page(_: c_int, _: *mut siginfo_t, _: *mut c_void) {
-    exit(format_args!(
-        "the snapshot's memory file was cut short or became unreadable while it was in use"
-    ))
+extern "C" fn on_missing_page(signal: c_int, _: *mut siginfo_t, _: *mut c_void) {
+    report(
+        Some(signal),
+        format_args!(
+            "the snapshot's memory file was cut short or became unreadable while it was in use"
+        ),
+    );
+    exit_now(1)
+}
+
+extern "C" fn on_signal(signal: c_int, _: *mut siginfo_t, _: *mut c_void) {
+    report(
+        Some(signal),
+        format_args!("the monitor was ended by signal {signal}"),
+    );
+    exit_now(1)
 }

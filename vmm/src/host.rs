@@ -1,9 +1,10 @@
-//! What this host's KVM can do, asked once by the launcher on behalf of all its monitors.
+//! What this host's KVM can do, asked once by a launcher on behalf of all its monitors.
 
 use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_xsave};
 use kvm_ioctls::{Cap, Kvm};
 
 use crate::error::{Context, Error, Result};
+use crate::x86::template::{Bits, CpuTemplate};
 use crate::x86::{cpuid, msr};
 
 /// All of these are in Linux 5.10.
@@ -26,6 +27,8 @@ pub(crate) struct Host {
     /// The CPU that guests get, before each vCPU's place in it is filled in.
     pub(crate) cpu_model: Vec<kvm_cpuid_entry2>,
     pub(crate) saved_msrs: Vec<u32>,
+    /// What a CPU template does to them at boot.
+    pub(crate) msr_changes: Vec<(u32, Bits)>,
     /// How far the XSAVE area reaches past 4 KiB; `None` before Linux 5.17, where it cannot.
     pub(crate) xsave_extra_words: Option<usize>,
     pub(crate) scales_tsc: bool,
@@ -36,8 +39,16 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(crate) fn probe(kvm: &Kvm) -> Result<Self> {
-        if let Some(missing) = REQUIRED.iter().find(|cap| !kvm.check_extension(**cap)) {
+    pub(crate) fn probe(kvm: &Kvm, template: &CpuTemplate) -> Result<Self> {
+        let lacks = |capability: u32| kvm.check_extension_raw(capability.into()) <= 0;
+        if let Some(missing) = template.required_capabilities.iter().find(|it| lacks(**it)) {
+            return Err(Error::Config(format!(
+                "the CPU template needs the capability {missing}, which this host's KVM lacks"
+            )));
+        }
+        let mut checked =
+            (REQUIRED.iter()).filter(|cap| !template.waived_capabilities.contains(&(**cap as u32)));
+        if let Some(missing) = checked.find(|cap| lacks(**cap as u32)) {
             return Err(Error::Config(format!(
                 "this host's KVM lacks the capability {missing:?}; keiki needs Linux 5.10 or later"
             )));
@@ -46,9 +57,14 @@ impl Host {
             .context("ask KVM for its CPU features")?;
         let listed = kvm.get_msr_index_list().context("ask KVM for its MSRs")?;
         let xsave_bytes = usize::try_from(kvm.check_extension_int(Cap::Xsave2)).unwrap_or(0);
+        let mut cpu_model = cpuid::model(supported.as_slice());
+        template.apply(&mut cpu_model)?;
+        let changed = template.msrs.iter().map(|(index, _)| *index);
+        let unlisted = Vec::from_iter(changed.filter(|index| !listed.as_slice().contains(index)));
         Ok(Self {
-            cpu_model: cpuid::model(supported.as_slice()),
-            saved_msrs: msr::to_save(listed.as_slice()),
+            cpu_model,
+            saved_msrs: msr::to_save(&[listed.as_slice(), &unlisted].concat()),
+            msr_changes: template.msrs.clone(),
             xsave_extra_words: (xsave_bytes.checked_sub(size_of::<kvm_xsave>()))
                 .map(|bytes| bytes.div_ceil(size_of::<u32>())),
             scales_tsc: kvm.check_extension(Cap::TscControl),

@@ -2,12 +2,15 @@
 //!
 //! An *owner* starts a [`Launcher`], which holds one parsed snapshot or boot configuration and forks
 //! a [`Monitor`] for each machine. To follow a clone from there to its first instruction, read
-//! `process/launcher.rs`, `process/monitor.rs`, `machine.rs` and `vcpu.rs`, in that order.
+//! `process/launcher.rs`, `process/monitor.rs`, `process/assembly.rs`, `machine.rs` and `vcpu.rs`.
+//!
+//! The same machine with devices of the caller's choice, in the caller's process, is [`standalone`].
 //!
 //! Everything that comes from a guest is hostile, and the owner does not trust a monitor either.
 
 mod devices;
 mod error;
+mod events;
 mod fatal;
 mod host;
 mod jail;
@@ -15,6 +18,7 @@ mod machine;
 mod memory;
 mod process;
 mod seccomp;
+pub mod standalone;
 mod state;
 mod statistics;
 mod threads;
@@ -23,8 +27,9 @@ mod x86;
 
 pub use devices::virtio::fs::WORKSPACE_TAG;
 pub use jail::Gap;
-pub use machine::{BootConfig, MAX_VCPUS, Stop};
+pub use machine::{MAX_VCPUS, Stop};
 pub use memory::{MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
+pub use process::assembly::BootConfig;
 pub use process::client::{Launcher, Monitor, Source, SpawnOptions, Workspace};
 pub use process::launcher::main as launcher_main;
 pub use process::messages::{Failure, FailureKind, Place, Prefetch};

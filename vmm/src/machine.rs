@@ -1,49 +1,34 @@
 //! A machine's life: it is [`Built`] by booting or restoring, is then [`Running`], and can be
 //! [`Paused`] for as long as it takes to save it.
 //!
-//! A process has one machine and ends with it, so the parts that threads share are `'static`.
+//! A process runs one machine and ends with it, so its memory and its vCPUs are `'static`.
 
-use std::fs::File;
 use std::sync::{Arc, MutexGuard, OnceLock};
+use std::time::Duration;
 
-use keiki_snapshot::{Layer, WorkingSet};
-use keiki_workspace::Owner;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::devices::Devices;
 use crate::devices::virtio::Failure;
 use crate::devices::virtio::fs::Fs;
-use crate::devices::virtio::mmio::Transport;
-use crate::devices::{Backends, Devices};
+use crate::devices::virtio::mmio::{Mmio, Transport};
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
-use crate::jail::landlock::{self, Use};
-use crate::memory::Memory;
-use crate::seccomp::{Filters, Role};
+use crate::memory::{Image, Ram};
+use crate::seccomp::Role;
 use crate::state::{MachineState, Shape};
 use crate::statistics::{Statistics, counters};
 use crate::threads::Crew;
 use crate::vcpu::Vcpu;
+use crate::x86::boot::{self, Boot};
 use crate::x86::vcpu_state::{VcpuState, set_cpuid};
 use crate::x86::vm_state::{self, VmState};
-use crate::x86::{boot, cpuid, msr};
+use crate::x86::{cpuid, msr};
 
 /// The most vCPUs that a machine can have.
 pub const MAX_VCPUS: u8 = 32;
-
-/// A machine to boot.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct BootConfig {
-    /// From 1 to [`MAX_VCPUS`].
-    pub vcpus: u8,
-    /// The size of RAM.
-    pub memory_bytes: usize,
-    /// The kernel's parameters. The monitor puts those for its devices in front.
-    pub command_line: String,
-    /// Whom the guest sees as the owner of the workspace's files.
-    pub workspace_owner: Owner,
-}
 
 /// Why a machine has stopped for good.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,12 +45,20 @@ impl From<Failure> for Stop {
     }
 }
 
-/// What the threads of a machine share.
-pub(crate) struct Machine {
+/// A VM that has its memory and its interrupt controllers, and is ready for devices.
+pub(crate) struct Board {
     host: &'static Host,
     shape: Shape,
-    vm: Arc<VmFd>,
-    pub(crate) memory: &'static Memory,
+    ram: &'static Ram,
+    pub(crate) vm: Arc<VmFd>,
+}
+
+/// What the threads of a machine share.
+pub(crate) struct Machine {
+    pub(crate) host: &'static Host,
+    shape: Shape,
+    pub(crate) vm: Arc<VmFd>,
+    pub(crate) ram: &'static Ram,
     pub(crate) devices: Devices,
     stop: OnceLock<Stop>,
     /// Rung when `stop` is set.
@@ -74,19 +67,85 @@ pub(crate) struct Machine {
 
 /// A machine that has not run yet.
 pub(crate) struct Built {
-    pub(crate) machine: &'static Machine,
-    vcpus: Vec<VcpuFd>,
+    pub(crate) machine: Arc<Machine>,
+    pub(crate) vcpus: Vec<VcpuFd>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Running {
-    pub(crate) machine: &'static Machine,
+    pub(crate) machine: Arc<Machine>,
     vcpus: Vec<&'static Vcpu>,
 }
 
 /// A machine in which nothing moves. It resumes when this is dropped.
-pub(crate) struct Paused<'a> {
-    running: &'a Running,
+pub(crate) struct Paused {
+    running: Running,
     vcpus: Vec<MutexGuard<'static, VcpuFd>>,
+}
+
+impl Board {
+    pub(crate) fn new(
+        kvm: &Kvm,
+        host: &'static Host,
+        shape: Shape,
+        ram: &'static Ram,
+        images: &[Image],
+    ) -> Result<Self> {
+        if !(1..=MAX_VCPUS).contains(&shape.vcpus) {
+            return Err(Error::Config(format!(
+                "a machine has 1 to {MAX_VCPUS} vCPUs"
+            )));
+        }
+        let bits = cpuid::address_bits(&shape.cpu_model);
+        let ram_end = crate::x86::layout::image_start(ram.len()).0;
+        if images.last().map_or(ram_end, Image::end) >> bits != 0 {
+            return Err(Error::Config(format!(
+                "this much memory does not fit in the CPU's {bits}-bit physical addresses"
+            )));
+        }
+        let vm = Arc::new(kvm.create_vm().context("create the virtual machine")?);
+        // Memory comes first: once a device is on one of KVM's buses, each slot waits far longer.
+        (0..)
+            .zip(images)
+            .try_for_each(|(index, image)| image.install(&vm, index))?;
+        ram.install(&vm)?;
+        vm_state::prepare(&vm, shape.has_pit)?;
+        Ok(Self {
+            host,
+            shape,
+            ram,
+            vm,
+        })
+    }
+
+    /// Adds the vCPUs, as they are after reset.
+    pub(crate) fn finish(self, devices: Devices) -> Result<Built> {
+        let Self {
+            host,
+            shape,
+            ram,
+            vm,
+        } = self;
+        let mut vcpus = Vec::new();
+        for id in 0..shape.vcpus {
+            let vcpu = vm.create_vcpu(id.into()).context("create a vCPU")?;
+            set_cpuid(
+                &vcpu,
+                &cpuid::for_vcpu(&shape.cpu_model, id, shape.vcpus, shape.smt),
+            )?;
+            vcpus.push(vcpu);
+        }
+        let machine = Arc::new(Machine {
+            host,
+            shape,
+            vm,
+            ram,
+            devices,
+            stop: OnceLock::new(),
+            stopped: EventFd::new(libc::EFD_CLOEXEC).context("create an event")?,
+        });
+        Ok(Built { machine, vcpus })
+    }
 }
 
 impl Machine {
@@ -100,8 +159,8 @@ impl Machine {
         self.stop.get()
     }
 
-    fn serve_workspace(&self) {
-        let fs = &self.devices.fs;
+    /// The whole work of a file system's thread.
+    pub(crate) fn serve_files(&self, fs: &Mmio<Fs>) {
         while fs.doorbell().read().is_ok() {
             fs.with(Fs::take_up_binding);
             if let Err(failure) = fs.process() {
@@ -112,107 +171,33 @@ impl Machine {
 }
 
 impl Built {
-    /// A machine with its vCPUs and devices as they are after reset.
-    pub(crate) fn new(
-        kvm: &Kvm,
-        host: &'static Host,
-        memory: &'static Memory,
-        shape: Shape,
-        backends: Backends,
-    ) -> Result<Self> {
-        if !(1..=MAX_VCPUS).contains(&shape.vcpus) {
-            return Err(Error::Config(format!(
-                "a machine has 1 to {MAX_VCPUS} vCPUs"
-            )));
-        }
-        let bits = cpuid::address_bits(&shape.cpu_model);
-        if (memory.image_start().0 + memory.image_bytes()) >> bits != 0 {
-            return Err(Error::Config(format!(
-                "this much RAM does not fit in the CPU's {bits}-bit physical addresses"
-            )));
-        }
-        let vm = Arc::new(kvm.create_vm().context("create the virtual machine")?);
-        // Memory comes first: once a device is on one of KVM's buses, each slot waits far longer.
-        memory.install(&vm)?;
-        vm_state::prepare(&vm)?;
-        let devices = Devices::new(&vm, memory, shape.workspace_owner, backends)?;
-        let mut vcpus = Vec::new();
-        for id in 0..shape.vcpus {
-            let vcpu = vm.create_vcpu(id.into()).context("create a vCPU")?;
-            set_cpuid(&vcpu, &cpuid::for_vcpu(&shape.cpu_model, id, shape.vcpus))?;
-            vcpus.push(vcpu);
-        }
-        let machine = Box::leak(Box::new(Machine {
-            host,
-            shape,
-            vm,
-            memory,
-            devices,
-            stop: OnceLock::new(),
-            stopped: EventFd::new(libc::EFD_CLOEXEC).context("create an event")?,
-        }));
-        Ok(Self { machine, vcpus })
-    }
-
-    pub(crate) fn boot(&self, config: &BootConfig, kernel: &File, initramfs: &File) -> Result<()> {
-        self.vcpus.iter().try_for_each(msr::set_for_boot)?;
-        let command_line = Devices::kernel_parameters() + &config.command_line;
+    pub(crate) fn boot(&self, boot: &Boot<'_>) -> Result<()> {
+        let Machine {
+            host, shape, ram, ..
+        } = &*self.machine;
+        (self.vcpus.iter()).try_for_each(|vcpu| msr::set_for_boot(vcpu, &host.msr_changes))?;
         // The others wait for the first to start them.
-        self.vcpus.iter().take(1).try_for_each(|first| {
-            boot::load(
-                self.machine.memory.guest(),
-                first,
-                config,
-                [kernel, initramfs],
-                &command_line,
-            )
-        })
+        (self.vcpus.iter().take(1)).try_for_each(|first| boot::load(ram, first, shape.vcpus, boot))
     }
 
-    pub(crate) fn restore(&self, state: &MachineState) -> Result<()> {
+    /// Loads `state`, with kvm-clock moved on by `skipped`.
+    pub(crate) fn restore(&self, state: &MachineState, skipped: Duration) -> Result<()> {
         for (id, (vcpu, saved)) in self.vcpus.iter().zip(&state.vcpus).enumerate() {
             saved.restore(vcpu, self.machine.host, id == 0)?;
         }
-        state.vm.restore(&self.machine.vm)?;
+        state.vm.restore(&self.machine.vm, skipped)?;
         self.machine.devices.restore(&state.devices)
     }
 
-    /// Maps pages that the guest is about to touch.
-    pub(crate) fn prefetch(&self, set: &WorkingSet) {
-        let Machine { host, memory, .. } = self.machine;
-        memory.prefetch(set, self.vcpus.first().filter(|_| host.pre_faults));
-    }
-
-    /// Starts the threads. Each, the caller too, is under seccomp before the guest runs.
-    ///
-    /// Unless a workspace `will_be_bound`, its thread can reach no directory either.
-    pub(crate) fn start(
-        self,
-        filters: &'static Filters,
-        landlock: Use,
-        will_be_bound: bool,
-    ) -> Result<Running> {
-        let machine = self.machine;
-        let vcpus: Vec<_> = self.vcpus.into_iter().map(Vcpu::new).collect();
-        let crew = Crew::new(filters, vcpus.len() + 1);
-        // Threads inherit Landlock from the one that starts them.
-        let shut_in = |now: bool| match now && landlock != Use::Never {
-            true => landlock::confine(None, &[]).context("apply Landlock"),
-            false => Ok(()),
-        };
-        shut_in(!will_be_bound)?;
-        let prepare = move || {
-            if landlock == Use::AtOnce {
-                machine.devices.fs.with(Fs::take_up_binding);
-            }
-        };
-        crew.spawn("workspace".into(), Role::Fs, prepare, || {
-            machine.serve_workspace()
-        })?;
-        shut_in(will_be_bound)?;
+    /// Starts the vCPUs' threads as the last of `crew`, each named `prefix` and its number. If
+    /// `held`, they run no instruction until the machine has been paused and resumed.
+    pub(crate) fn start(self, crew: Crew, prefix: &str, held: bool) -> Result<Running> {
+        let Self { machine, vcpus } = self;
+        let vcpus: Vec<_> = vcpus.into_iter().map(|fd| Vcpu::new(fd, held)).collect();
         for (id, &vcpu) in vcpus.iter().enumerate() {
-            let work = || machine.stop(vcpu.run(&machine.devices));
-            crew.spawn(format!("vcpu{id}"), Role::Vcpu, || vcpu.claim(), work)?;
+            let machine = machine.clone();
+            let work = move || machine.stop(vcpu.run(&machine.devices));
+            crew.spawn(format!("{prefix}{id}"), Role::Vcpu, || vcpu.claim(), work)?;
         }
         crew.release()?;
         Ok(Running { machine, vcpus })
@@ -220,20 +205,23 @@ impl Built {
 }
 
 impl Running {
-    pub(crate) fn pause(&mut self) -> Paused<'_> {
+    /// There must be no other [`Paused`] of this machine.
+    pub(crate) fn pause(&self) -> Paused {
         self.vcpus.iter().for_each(|vcpu| vcpu.request_pause());
         let vcpus = self.vcpus.iter().map(|vcpu| vcpu.hold()).collect();
-        for device in self.machine.devices.virtio() {
-            device.set_paused(true);
+        for device in &self.machine.devices.virtio {
+            if let Err(failure) = device.pause() {
+                self.machine.stop(failure.into());
+            }
         }
         Paused {
-            running: self,
+            running: self.clone(),
             vcpus,
         }
     }
 }
 
-impl Paused<'_> {
+impl Paused {
     /// Fills in KVM's counts, summed over the vCPUs, as far as the kernel has them.
     pub(crate) fn count(&self, statistics: &mut Statistics) {
         let names = ["exits", "pf_taken", "mmio_exits", "io_exits"];
@@ -250,36 +238,35 @@ impl Paused<'_> {
             .sum();
     }
 
-    /// Encodes the machine's state, and writes to `file` the memory that has changed or, if
-    /// `whole`, all of it.
-    #[expect(unsafe_code, reason = "only a paused machine's memory holds still")]
-    pub(crate) fn save(
-        &self,
-        file: &File,
-        pagemap: &File,
-        whole: bool,
-    ) -> Result<(Vec<u8>, Layer)> {
-        let machine = self.running.machine;
-        let state = MachineState {
+    /// Keeps the guest's watchdogs from taking the pause for a lock-up.
+    pub(crate) fn excuse(&self) {
+        // This fails for a vCPU that has no kvm-clock, which then has nothing to be told.
+        self.vcpus.iter().for_each(|vcpu| _ = vcpu.kvmclock_ctrl());
+    }
+
+    /// Everything but the memory.
+    pub(crate) fn state(&self) -> Result<MachineState> {
+        let machine = &self.running.machine;
+        Ok(MachineState {
             shape: machine.shape.clone(),
             devices: machine.devices.save()?,
             vcpus: (self.vcpus.iter())
                 .map(|vcpu| VcpuState::save(vcpu, machine.host))
                 .collect::<Result<_>>()?,
             // After the TSCs, so that neither of the guest's clocks is saved ahead of kvm-clock.
-            vm: VmState::save(&machine.vm)?,
-        };
-        // SAFETY: the vCPUs are held and the devices are paused for as long as `self` lives.
-        let layer = unsafe { machine.memory.write_layer(file, pagemap, whole) }?;
-        Ok((state.encode()?, layer))
+            vm: VmState::save(&machine.vm, machine.shape.has_pit)?,
+        })
     }
 }
 
-impl Drop for Paused<'_> {
+impl Drop for Paused {
     fn drop(&mut self) {
-        for device in self.running.machine.devices.virtio() {
-            device.set_paused(false);
-        }
+        self.running
+            .machine
+            .devices
+            .virtio
+            .iter()
+            .for_each(|device| device.resume());
         for (vcpu, held) in self.running.vcpus.iter().zip(self.vcpus.drain(..)) {
             vcpu.resume(held);
         }

@@ -1,6 +1,6 @@
 //! The system calls that each kind of thread may make once the machine is built.
 //!
-//! None can open a socket, start a process or a thread, map executable memory or change a signal's
+//! In a sandbox's monitor none can open a socket, start a process or a thread, map executable memory or change a signal's
 //! handler. Only the workspace's thread can open a file.
 
 use std::collections::BTreeMap;
@@ -28,17 +28,19 @@ pub(crate) enum Role {
     Vcpu,
     /// Serves the workspace.
     Fs,
+    /// Serves the API of a standalone machine.
+    Api,
 }
 
 /// A system call, and what is asked of one of its arguments, counted from 0.
 #[derive(Clone, Copy)]
-enum Allow {
+pub(crate) enum Allow {
     Any(c_long),
     OneOf(c_long, u8, &'static [u64]),
     Clear(c_long, u8, c_int),
 }
 
-const fn kvm<T>(direction: u32, number: u32) -> u64 {
+pub(crate) const fn kvm<T>(direction: u32, number: u32) -> u64 {
     ioctl_expr(direction, KVMIO, number, size_of::<T>() as u32)
 }
 
@@ -109,25 +111,36 @@ const FS: &[Allow] = &[
     Any(SYS_pwritev),
 ];
 
-/// The compiled filters, which the launcher makes once.
+/// The compiled filters, which the launcher makes once. An empty one is not installed.
+#[derive(Default)]
 pub(crate) struct Filters {
-    main: BpfProgram,
-    vcpu: BpfProgram,
-    fs: BpfProgram,
+    pub(crate) main: BpfProgram,
+    pub(crate) vcpu: BpfProgram,
+    pub(crate) fs: BpfProgram,
+    pub(crate) api: BpfProgram,
 }
 
 impl Filters {
     pub(crate) fn compile() -> Result<Self> {
+        Self::compile_with(|_| &[])
+    }
+
+    /// A sandbox's lists, each with `more`. The API's thread has no other.
+    pub(crate) fn compile_with(more: fn(Role) -> &'static [Allow]) -> Result<Self> {
         // rustix finds the vDSO at its first use, with a call that no filter allows.
         let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
         let server =
             (keiki_workspace::SYSCALLS.iter().chain(&landlock::SYSCALLS)).map(|call| Any(*call));
         let fs: Vec<_> = FS.iter().copied().chain(server).collect();
-        let compile = |own| compile(own).context("compile a seccomp filter");
+        let compile = |role, own: &[Allow]| match [own, more(role)].concat() {
+            none if none.is_empty() => Ok(BpfProgram::new()),
+            own => compile(&own).context("compile a seccomp filter"),
+        };
         Ok(Self {
-            main: compile(MAIN)?,
-            vcpu: compile(VCPU)?,
-            fs: compile(&fs)?,
+            main: compile(Role::Main, MAIN)?,
+            vcpu: compile(Role::Vcpu, VCPU)?,
+            fs: compile(Role::Fs, &fs)?,
+            api: compile(Role::Api, &[])?,
         })
     }
 
@@ -137,8 +150,12 @@ impl Filters {
             Role::Main => ("main", &self.main),
             Role::Vcpu => ("vCPU", &self.vcpu),
             Role::Fs => ("workspace", &self.fs),
+            Role::Api => ("API", &self.api),
         };
         fatal::name_thread(name);
+        if program.is_empty() {
+            return Ok(());
+        }
         seccompiler::apply_filter(program).context("install a seccomp filter")
     }
 }
@@ -154,7 +171,11 @@ fn compile(own: &[Allow]) -> std::result::Result<BpfProgram, BackendError> {
             Any(call) => rules.insert(call, Vec::new()),
             OneOf(call, argument, values) => {
                 let each = values.iter().map(|v| rule(argument, SeccompCmpOp::Eq, *v));
-                rules.insert(call, each.collect::<std::result::Result<_, _>>()?)
+                let earlier = rules.remove(&call).into_iter().flatten().map(Ok);
+                rules.insert(
+                    call,
+                    earlier.chain(each).collect::<std::result::Result<_, _>>()?,
+                )
             }
             Clear(call, argument, bits) => {
                 let none_set = rule(argument, SeccompCmpOp::MaskedEq(bits as u64), 0)?;
@@ -239,7 +260,7 @@ mod tests {
             rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)
                 .unwrap();
             fatal::catch().unwrap();
-            fatal::report_to(say);
+            fatal::report_to(move |_, text| say(text));
             Filters::compile().unwrap().confine(role).unwrap();
             say("allowed; ");
             call();

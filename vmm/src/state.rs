@@ -1,6 +1,5 @@
 //! Everything of a saved machine but its memory: the `state` file of a snapshot.
 
-use keiki_workspace::Owner;
 use kvm_bindings::kvm_cpuid_entry2;
 use serde::{Deserialize, Serialize};
 
@@ -25,8 +24,11 @@ pub(crate) struct MachineState {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Shape {
     pub(crate) vcpus: u8,
+    /// Whether each core has two of them.
+    pub(crate) smt: bool,
+    /// Whether there is an 8254 timer, which only older kernels need.
+    pub(crate) has_pit: bool,
     pub(crate) cpu_model: Vec<kvm_cpuid_entry2>,
-    pub(crate) workspace_owner: Owner,
 }
 
 impl MachineState {

@@ -57,6 +57,14 @@ impl Crew {
     }
 }
 
+/// Keeps glibc from making an arena for each thread, which costs page tables and, to count the
+/// CPUs or read the overcommit policy, opens files.
+#[expect(unsafe_code, reason = "a process-wide setting")]
+pub(crate) fn use_one_arena() {
+    // SAFETY: the call takes only integers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 /// A panic ends the process, so no thread ever meets a poisoned lock.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

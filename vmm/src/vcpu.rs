@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicI32, AtomicU8, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use vm_memory::GuestAddress;
 use vmm_sys_util::signal::register_signal_handler;
 
 use crate::devices::Devices;
@@ -34,12 +33,13 @@ pub(crate) struct Vcpu {
 }
 
 impl Vcpu {
-    /// The vCPU is never dropped.
+    /// The vCPU is never dropped. If `held`, it starts as if asked to pause.
     #[expect(unsafe_code, reason = "shares one byte of kvm_run between threads")]
-    pub(crate) fn new(mut fd: VcpuFd) -> &'static Self {
+    pub(crate) fn new(mut fd: VcpuFd, held: bool) -> &'static Self {
         // SAFETY: the byte is in the mapping that `fd` owns, which is leaked with it below, and
         // apart from the kernel nothing reads or writes it but this atomic.
         let paused = unsafe { AtomicU8::from_ptr(&raw mut fd.get_kvm_run().immediate_exit) };
+        paused.store(held.into(), Ordering::SeqCst);
         Box::leak(Box::new(Self {
             fd: Mutex::new(fd),
             paused,
@@ -60,11 +60,15 @@ impl Vcpu {
         loop {
             match fd.run() {
                 Ok(VcpuExit::IoIn(port, data)) => devices.read_port(port, data),
-                Ok(VcpuExit::IoOut(port, data)) => devices.write_port(port, data),
-                Ok(VcpuExit::MmioRead(at, data)) => devices.read_memory(GuestAddress(at), data),
+                Ok(VcpuExit::IoOut(port, data)) => {
+                    if let Err(stop) = devices.write_port(port, data) {
+                        return stop;
+                    }
+                }
+                Ok(VcpuExit::MmioRead(at, data)) => devices.read_memory(at, data),
                 Ok(VcpuExit::MmioWrite(at, data)) => {
-                    if let Err(failure) = devices.write_memory(GuestAddress(at), data) {
-                        return failure.into();
+                    if let Err(stop) = devices.write_memory(at, data) {
+                        return stop;
                     }
                 }
                 // A triple fault, which is how a guest with `reboot=t` asks to be reset.
@@ -81,7 +85,7 @@ impl Vcpu {
                     libc::EFAULT => {
                         return Stop::Fault(
                             "the host cannot provide a page of the guest's memory: it is out of \
-                             memory, or the snapshot or root image was cut short"
+                             memory, or a file that it is mapped from was cut short"
                                 .into(),
                         );
                     }

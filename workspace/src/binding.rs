@@ -64,7 +64,7 @@ pub struct Binding {
     pub mode: Mode,
     /// The host's directory. Without one, the workspace starts out empty.
     pub directory: Option<OwnedFd>,
-    /// An empty directory for the layer's data files. The server never cleans it up: whoever
-    /// made it removes it once the server is gone.
-    pub scratch: OwnedFd,
+    /// An empty directory for the layer's data files, which `copy` mode needs. The server never
+    /// cleans it up: whoever made it removes it once the server is gone.
+    pub scratch: Option<OwnedFd>,
 }

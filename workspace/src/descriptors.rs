@@ -101,6 +101,10 @@ impl Descriptors {
         Ok(())
     }
 
+    pub(crate) fn has_pinned(&self) -> bool {
+        !self.pinned.is_empty()
+    }
+
     pub(crate) fn close(&mut self, node: NodeId) {
         self.cached.remove(&node);
         self.pinned.remove(&node);

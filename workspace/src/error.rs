@@ -14,6 +14,9 @@ pub enum Error {
     /// Write-through has nowhere to write.
     #[error("the workspace mode write-through needs a directory; give one, or use copy")]
     NoDirectory,
+    /// The layer has nowhere to go.
+    #[error("the workspace mode copy needs a scratch directory")]
+    NoScratch,
     /// The directory's descriptor is not usable.
     #[error("cannot use the workspace's directory")]
     Directory(#[source] io::Error),
@@ -26,6 +29,12 @@ pub enum Error {
          or keep them elsewhere in the guest"
     )]
     SaveWithFiles,
+    /// The state would have to hold a file that no name leads to.
+    #[error(
+        "the guest has a file open there that is deleted, or is being written without write \
+         permission; close it"
+    )]
+    SaveWithPinnedFile,
     /// The state was written in a format that this build does not know.
     #[error("the saved workspace has format {found}, but this keiki reads format {supported}")]
     StateVersion {

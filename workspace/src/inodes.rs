@@ -98,6 +98,9 @@ impl Inode {
 pub(crate) struct Inodes {
     table: BTreeMap<NodeId, Inode>,
     by_identity: BTreeMap<Identity, NodeId>,
+    /// Where restored inodes were. Each takes the identity of what is first found there, since the
+    /// directory may be a copy of the one that was saved.
+    restored: BTreeMap<Place, NodeId>,
     next: NodeId,
     places: usize,
     limit: usize,
@@ -110,6 +113,7 @@ impl Inodes {
         Self {
             table: BTreeMap::from([(NodeId::ROOT, Inode::new(FileType::Directory))]),
             by_identity: BTreeMap::new(),
+            restored: BTreeMap::new(),
             next,
             places: 0,
             limit,
@@ -146,12 +150,45 @@ impl Inodes {
         Ok(node)
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (NodeId, &Inode)> {
+        self.table.iter().map(|(node, inode)| (*node, inode))
+    }
+
+    /// Adds a saved inode under its old id, as yet without its places.
+    pub(crate) fn restore(&mut self, node: NodeId, kind: FileType) -> Result<&mut Inode> {
+        self.ensure_room()?;
+        if !(NodeId::FIRST_FREE..self.next).contains(&node) || self.table.contains_key(&node) {
+            return Err(Errno::INVAL);
+        }
+        Ok(self.table.entry(node).or_insert(Inode::new(kind)))
+    }
+
+    /// Gives a restored inode one of its places, if the table stays a tree.
+    pub(crate) fn restore_place(&mut self, node: NodeId, place: Place) -> Result<()> {
+        let inode = self.get(node)?;
+        if !self.get(place.parent)?.kind.is_dir()
+            || (inode.kind.is_dir() && !inode.places.is_empty())
+        {
+            return Err(Errno::INVAL);
+        }
+        self.ensure_outside(place.parent, node)?;
+        self.add_place(node, &place)?;
+        self.restored.insert(place, node);
+        Ok(())
+    }
+
     /// Notes that the host has `found` at `place`, and returns its id.
     pub(crate) fn observe(&mut self, place: &Place, found: &Status) -> Result<NodeId> {
         let node = match self.by_identity.get(&found.identity) {
             Some(&node) => node,
             None => {
-                let node = self.add(found.attributes.kind)?;
+                let is_its_heir = |it: &Inode| {
+                    it.identity.is_none() && it.matches(found) && it.places.contains(place)
+                };
+                let node = match self.restored.remove(place) {
+                    Some(node) if self.table.get(&node).is_some_and(is_its_heir) => node,
+                    _ => self.add(found.attributes.kind)?,
+                };
                 self.get_mut(node)?.identity = Some(found.identity);
                 self.by_identity.insert(found.identity, node);
                 node

@@ -75,9 +75,12 @@ impl Server {
         if binding.mode == Mode::WriteThrough && binding.directory.is_none() {
             return Err(Error::NoDirectory);
         }
+        if binding.mode == Mode::Copy && binding.scratch.is_none() {
+            return Err(Error::NoScratch);
+        }
         let host = binding.directory.map(Host::new).transpose();
         self.tree.host = host.map_err(|errno| Error::Directory(errno.into()))?;
-        self.tree.store = Some(Store::new(binding.scratch));
+        self.tree.store = binding.scratch.map(Store::new);
         self.mode = Some(binding.mode);
         Ok(())
     }

@@ -9,12 +9,13 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 /// The modules to load. Those that they depend on come with them.
-pub(crate) const MODULES: [&str; 5] = [
+pub(crate) const MODULES: [&str; 6] = [
     "virtio_mmio",
     "9pnet_virtio",
     "9p",
     "kvm_amd",
     "vhost_vsock",
+    "tun",
 ];
 
 /// The files of an unpacked package, by name, with `-` spelled `_` as the kernel does.
@@ -174,6 +175,7 @@ mod tests {
             ("kvm", ""),
             ("kvm-amd", "kvm,9pnet"),
             ("vhost_vsock", ""),
+            ("tun", ""),
         ]);
         let names: Vec<_> = package
             .modules()
@@ -190,7 +192,8 @@ mod tests {
                 "9p",
                 "kvm",
                 "kvm_amd",
-                "vhost_vsock"
+                "vhost_vsock",
+                "tun"
             ]
         );
     }

@@ -34,8 +34,8 @@ impl Memory {
         // SAFETY: by the caller's promise, nothing writes to either mapping.
         let (ram, image) = unsafe {
             (
-                move_to_huge_pages(&self.ram, &set.written.union(&set.read), pagemap),
-                move_to_huge_pages(&self.image, &set.image, pagemap),
+                move_to_huge_pages(&self.ram.mapping, &set.written.union(&set.read), pagemap),
+                move_to_huge_pages(&self.image.mapping, &set.image, pagemap),
             )
         };
         let is_written = |part: &Range<usize>| {
@@ -126,7 +126,7 @@ mod tests {
         let pagemap = File::open("/proc/self/pagemap").unwrap();
         let (pages, at) = (16 * HUGE_PAGE, GuestAddress(0x20_3000));
         let booted = Memory::new(pages * PAGE_SIZE, &image).unwrap();
-        booted.guest().write_obj(7u8, at).unwrap();
+        booted.ram.guest().write_obj(7u8, at).unwrap();
         // SAFETY: only this thread uses the memory.
         let layers = vec![unsafe { booted.write_layer(&layer, &pagemap, true) }.unwrap()];
 
@@ -143,9 +143,9 @@ mod tests {
                 &pagemap,
             )
         };
-        assert_eq!(memory.guest().read_obj::<u8>(at).unwrap(), 7);
+        assert_eq!(memory.ram.guest().read_obj::<u8>(at).unwrap(), 7);
         assert_eq!(memory.private_pages(&pagemap).unwrap(), 0);
-        memory.guest().write_obj(8u8, at).unwrap();
+        memory.ram.guest().write_obj(8u8, at).unwrap();
         assert_eq!(memory.private_pages(&pagemap).unwrap(), 1);
     }
 }

@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr;
 
+use keiki_snapshot::{PAGE_SIZE, PageSet};
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -45,9 +46,32 @@ impl Mapping {
         Self::reserve(len, READ_WRITE)
     }
 
-    pub(super) fn read_only(file: &File, len: usize) -> io::Result<Self> {
-        let mut mapping = Self::reserve(len, ProtFlags::READ)?;
-        mapping.overlay(file, 0..len)?;
+    /// From the host's reserve of 2 MiB pages, which are taken only as they are touched.
+    pub(super) fn huge(len: usize) -> io::Result<Self> {
+        let flags = PRIVATE | MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }?;
+        Ok(Self {
+            address: start.expose_provenance(),
+            len,
+            protection: READ_WRITE,
+        })
+    }
+
+    /// The first `file_len` bytes of `file`, and zeros up to `len`. Writes change the file.
+    pub(super) fn of_file(
+        file: &File,
+        file_len: usize,
+        len: usize,
+        writable: bool,
+    ) -> io::Result<Self> {
+        let (protection, sharing) = match writable {
+            true => (READ_WRITE, MapFlags::SHARED),
+            false => (ProtFlags::READ, PRIVATE),
+        };
+        let mapping = Self::reserve(len, protection)?;
+        // SAFETY: the mapping is new, so no slice of it is borrowed.
+        unsafe { mapping.map(file, 0..file_len, sharing) }?;
         Ok(mapping)
     }
 
@@ -81,7 +105,7 @@ impl Mapping {
     /// Replaces `bytes` with a private mapping of the same bytes of `file`.
     pub(super) fn overlay(&mut self, file: &File, bytes: Range<usize>) -> io::Result<()> {
         // SAFETY: no slice of this mapping is borrowed.
-        unsafe { self.map(file, bytes) }
+        unsafe { self.map(file, bytes, PRIVATE) }
     }
 
     /// Copies `bytes` to the same place in `file`, and maps them from there.
@@ -97,15 +121,15 @@ impl Mapping {
             bytes.start as u64,
         )?;
         // SAFETY: the contents stay the same.
-        unsafe { self.map(file, bytes) }
+        unsafe { self.map(file, bytes, PRIVATE) }
     }
 
     /// # Safety
     ///
     /// No borrowed slice may see `bytes` change.
-    unsafe fn map(&self, file: &File, bytes: Range<usize>) -> io::Result<()> {
+    unsafe fn map(&self, file: &File, bytes: Range<usize>, sharing: MapFlags) -> io::Result<()> {
         let (start, offset) = (self.pointer(&bytes)?, bytes.start as u64);
-        let flags = PRIVATE | MapFlags::FIXED;
+        let flags = sharing | MapFlags::FIXED;
         // SAFETY: the range lies inside this mapping, and the caller promises the rest.
         unsafe { mm::mmap(start, bytes.len(), self.protection, flags, file, offset) }?;
         Ok(())
@@ -131,9 +155,40 @@ impl Mapping {
     ///
     /// No borrowed slice may see the contents change.
     pub(super) unsafe fn revert(&self) {
-        let start = ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: the range is this mapping, and the caller promises the rest. On failure they stay.
-        let _ = unsafe { mm::madvise(start, self.len, mm::Advice::LinuxDontNeed) };
+        // SAFETY: by the caller's promise.
+        unsafe { self.drop_pages(0..self.len) };
+    }
+
+    /// Drops those of `bytes`. On failure they stay.
+    ///
+    /// # Safety
+    ///
+    /// No borrowed slice may see the contents change.
+    pub(super) unsafe fn drop_pages(&self, bytes: Range<usize>) {
+        if let Ok(start) = self.pointer(&bytes) {
+            // SAFETY: the range lies inside this mapping, and the caller promises the rest.
+            let _ = unsafe { mm::madvise(start, bytes.len(), mm::Advice::LinuxDontNeed) };
+        }
+    }
+
+    /// The pages that are in the host's memory.
+    pub(super) fn resident(&self) -> io::Result<PageSet> {
+        let mut states = vec![0u8; self.len.div_ceil(PAGE_SIZE)];
+        // SAFETY: the range is this mapping, and `states` has a byte for each of its pages.
+        if unsafe { libc::mincore(self.pointer(&(0..self.len))?, self.len, states.as_mut_ptr()) }
+            != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        let mut pages = PageSet::default();
+        for (page, _) in states
+            .iter()
+            .enumerate()
+            .filter(|(_, state)| *state & 1 != 0)
+        {
+            pages.push(page..page + 1);
+        }
+        Ok(pages)
     }
 
     /// Part of a writable mapping, for vm-memory.
@@ -146,18 +201,19 @@ impl Mapping {
             .ok_or_else(|| io::ErrorKind::InvalidInput.into())
     }
 
-    /// Shows `bytes` to the guest at `start`.
+    /// Shows `bytes` to the guest at `start`, in a slot with these further `flags`.
     pub(super) fn install(
         &self,
         vm: &VmFd,
         slot: u32,
         start: GuestAddress,
         bytes: Range<usize>,
+        flags: u32,
     ) -> io::Result<()> {
         let writable = self.protection.contains(ProtFlags::WRITE);
         let region = kvm_userspace_memory_region {
             slot,
-            flags: if writable { 0 } else { KVM_MEM_READONLY },
+            flags: flags | if writable { 0 } else { KVM_MEM_READONLY },
             guest_phys_addr: start.0,
             memory_size: bytes.len() as u64,
             userspace_addr: self.pointer(&bytes)?.addr() as u64,

@@ -1,23 +1,28 @@
-//! A machine's RAM and root image in the monitor's address space.
+//! A machine's RAM and images in the monitor's address space.
 //!
-//! RAM is anonymous memory with a snapshot's layers mapped privately over it, so clones share
+//! A sandbox's RAM is anonymous memory with a snapshot's layers mapped privately over it, so clones share
 //! every page that they have not written. The launcher makes the mappings once and never writes to
 //! them, and each monitor gets its own copy by `fork`.
 
+mod flat;
 mod hot;
+mod image;
 mod mapping;
 mod pagemap;
 mod prefetch;
+mod ram;
+mod userfault;
 
 use std::fs::File;
 
 use keiki_snapshot::{Layer, MemoryMap, PAGE_SIZE, PageSet, WorkingSet, byte_range};
-use kvm_ioctls::VmFd;
-use vm_memory::{GuestAddress, GuestMemoryMmap};
 
-use self::mapping::Mapping;
+pub(crate) use self::image::Image;
+use self::image::UNIT_BYTES;
 use self::pagemap::Pages;
 pub(crate) use self::prefetch::Recording;
+pub(crate) use self::ram::Ram;
+pub use self::userfault::FaultRegion;
 use crate::error::{Context, Error, Result};
 use crate::x86::layout;
 
@@ -25,14 +30,11 @@ use crate::x86::layout;
 pub const MIN_MEMORY_BYTES: usize = 32 << 20;
 /// The most RAM that a machine can have.
 pub const MAX_MEMORY_BYTES: usize = 1 << 40;
-/// The guest maps persistent memory in units of this size.
-const IMAGE_UNIT_BYTES: usize = 2 << 20;
 
+/// A sandbox's RAM and root image.
 pub(crate) struct Memory {
-    ram: Mapping,
-    image: Mapping,
-    /// RAM alone, by guest address. Devices cannot be pointed at the image.
-    guest: GuestMemoryMmap,
+    pub(crate) ram: Ram,
+    pub(crate) image: Image,
     /// The pages that come from a snapshot's layers.
     inherited: PageSet,
 }
@@ -49,21 +51,15 @@ impl Memory {
             )));
         }
         let image_bytes = image.metadata().context("examine the root image")?.len() as usize;
-        if image_bytes == 0 || !image_bytes.is_multiple_of(IMAGE_UNIT_BYTES) {
+        if image_bytes == 0 || !image_bytes.is_multiple_of(UNIT_BYTES) {
             return Err(Error::Config(format!(
                 "the root image has {image_bytes} bytes, which is not a multiple of 2 MiB"
             )));
         }
-        let ram = Mapping::zeroed(ram_bytes).context("reserve the guest's RAM")?;
-        let regions = layout::ram_regions(0..ram_bytes)
-            .map(|region| ram.guest_region(&region))
-            .collect::<std::io::Result<_>>()
-            .context("describe the guest's RAM")?;
         Ok(Self {
-            guest: GuestMemoryMmap::from_regions(regions).context("describe the guest's RAM")?,
-            image: Mapping::read_only(image, image_bytes).context("map the root image")?,
+            ram: Ram::zeroed(ram_bytes, false)?,
+            image: Image::new(image, false, layout::image_start(ram_bytes))?,
             inherited: PageSet::default(),
-            ram,
         })
     }
 
@@ -74,43 +70,15 @@ impl Memory {
         for extent in &extents {
             let file = (layers.get(extent.layer))
                 .ok_or_else(|| Error::InvalidState("a memory layer is missing".into()))?;
-            (memory.ram.overlay(file, byte_range(&extent.pages))).context("map a memory layer")?;
+            (memory.ram.mapping.overlay(file, byte_range(&extent.pages)))
+                .context("map a memory layer")?;
         }
         memory.inherited = extents.into_iter().map(|extent| extent.pages).collect();
         Ok(memory)
     }
 
-    pub(crate) fn guest(&self) -> &GuestMemoryMmap {
-        &self.guest
-    }
-
-    pub(crate) fn ram_bytes(&self) -> usize {
-        self.ram.len()
-    }
-
     pub(crate) fn private_pages(&self, pagemap: &File) -> Result<usize> {
-        Ok(Pages::of(&self.ram, pagemap)?.exclusive.len())
-    }
-
-    pub(crate) fn image_start(&self) -> GuestAddress {
-        layout::image_start(self.ram.len())
-    }
-
-    pub(crate) fn image_bytes(&self) -> u64 {
-        self.image.len() as u64
-    }
-
-    /// Gives the memory to KVM.
-    pub(crate) fn install(&self, vm: &VmFd) -> Result<()> {
-        (self
-            .image
-            .install(vm, 0, self.image_start(), 0..self.image.len()))
-        .context("give KVM the root image")?;
-        for (slot, region) in (1..).zip(layout::ram_regions(0..self.ram.len())) {
-            (self.ram.install(vm, slot, region.start, region.bytes))
-                .context("give KVM the guest's RAM")?;
-        }
-        Ok(())
+        Ok(Pages::of(&self.ram.mapping, pagemap)?.exclusive.len())
     }
 
     /// Writes the pages that differ from the layers beneath or, if `whole`, all of them.
@@ -128,22 +96,22 @@ impl Memory {
         pagemap: &File,
         whole: bool,
     ) -> Result<Layer> {
-        let mut changed = Pages::of(&self.ram, pagemap)?.private;
+        let mut changed = Pages::of(&self.ram.mapping, pagemap)?.private;
         if whole {
             changed = changed.union(&self.inherited);
         }
         // SAFETY: by the caller's promise, nothing writes to RAM while the slice lives.
-        let bytes = unsafe { self.ram.as_slice() };
+        let bytes = unsafe { self.ram.mapping.as_slice() };
         Layer::write(file, bytes, &changed).context("write the guest's memory")
     }
 
     /// The pages that have been touched since `recording` began.
     pub(crate) fn working_set(&self, recording: &Recording, pagemap: &File) -> Result<WorkingSet> {
-        let ram = Pages::of(&self.ram, pagemap)?;
+        let ram = Pages::of(&self.ram.mapping, pagemap)?;
         let mut set = WorkingSet::default();
         if recording.is_exact() {
             set.read = ram.present.difference(&ram.exclusive);
-            set.image = Pages::of(&self.image, pagemap)?.present;
+            set.image = Pages::of(&self.image.mapping, pagemap)?.present;
         }
         set.written = ram.exclusive;
         Ok(set)
@@ -154,7 +122,7 @@ impl Memory {
 mod tests {
     use std::os::unix::fs::FileExt;
 
-    use vm_memory::Bytes;
+    use vm_memory::{Bytes, GuestAddress};
 
     use super::*;
 
@@ -170,10 +138,11 @@ mod tests {
     #[test]
     fn layers_come_back_on_both_sides_of_the_hole() {
         let image = tempfile::tempfile().unwrap();
-        image.set_len(IMAGE_UNIT_BYTES as u64).unwrap();
+        image.set_len(UNIT_BYTES as u64).unwrap();
         let pages = 4 * layout::GIB / PAGE_SIZE;
         let places = [0x5000, 0xbfff_f000, 0x1_0000_0000, 0x1_3fff_f000].map(GuestAddress);
-        let values = |memory: &Memory| places.map(|at| memory.guest().read_obj::<u8>(at).unwrap());
+        let values =
+            |memory: &Memory| places.map(|at| memory.ram.guest().read_obj::<u8>(at).unwrap());
         let restore = |layers: &[&(Layer, File)]| {
             let files: Vec<_> = layers.iter().map(|l| l.1.try_clone().unwrap()).collect();
             let layers = layers.iter().map(|l| l.0.clone()).collect();
@@ -182,14 +151,14 @@ mod tests {
 
         let booted = Memory::new(pages * PAGE_SIZE, &image).unwrap();
         for (at, value) in places.iter().zip(1u8..) {
-            booted.guest().write_obj(value, *at).unwrap();
+            booted.ram.guest().write_obj(value, *at).unwrap();
         }
         let base = save(&booted, true);
 
         let clone = restore(&[&base]);
         assert_eq!(values(&clone), [1, 2, 3, 4]);
-        clone.guest().write_obj(0u8, places[0]).unwrap();
-        clone.guest().write_obj(9u8, places[3]).unwrap();
+        clone.ram.guest().write_obj(0u8, places[0]).unwrap();
+        clone.ram.guest().write_obj(9u8, places[3]).unwrap();
         let diff = save(&clone, false);
         assert_eq!((diff.0.data.len(), diff.0.zero.len()), (1, 1));
 

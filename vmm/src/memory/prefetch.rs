@@ -10,17 +10,12 @@ use std::os::fd::OwnedFd;
 use keiki_snapshot::{PageSet, WorkingSet, byte_range};
 use kvm_bindings::{KVMIO, kvm_pre_fault_memory};
 use kvm_ioctls::VcpuFd;
-use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
 use super::Memory;
 use super::mapping::{Hint, Mapping};
+use super::userfault::stop_fault_around;
 use crate::x86::layout;
-
-const UFFD_API: u64 = 0xaa;
-const UFFD_USER_MODE_ONLY: u32 = 1;
-const UFFD_FEATURE_WP_ASYNC: u64 = 1 << 15;
-const UFFDIO_REGISTER_MODE_WP: u64 = 1 << 1;
 
 mod ioctl {
     use vmm_sys_util::ioctl_iowr_nr;
@@ -28,8 +23,6 @@ mod ioctl {
     use super::{KVMIO, kvm_pre_fault_memory};
 
     ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
-    ioctl_iowr_nr!(UFFDIO_API, 0xaa, 0x3f, [u64; 3]);
-    ioctl_iowr_nr!(UFFDIO_REGISTER, 0xaa, 0x00, [u64; 4]);
 }
 
 /// While this lives, the page map shows only the pages that the guest has touched.
@@ -47,18 +40,18 @@ impl Recording {
 
 impl Memory {
     pub(crate) fn record(&self) -> Recording {
-        let mappings = [&self.ram, &self.image];
+        let mappings = [&self.ram.mapping, &self.image.mapping];
         for mapping in mappings {
             let _ = mapping.advise(0..mapping.len(), Hint::SmallPages);
         }
-        Recording(stop_fault_around(mappings))
+        Recording(stop_fault_around(&mappings).ok())
     }
 
     /// Keeps the host from giving every clone a whole huge page for a write to memory that is still
     /// zero. Further out they stay allowed, for the guest that needs much.
     pub(crate) fn expect(&self, set: &WorkingSet) {
         advise(
-            &self.ram,
+            &self.ram.mapping,
             &set.written.difference(&self.inherited),
             Hint::SmallPages,
         );
@@ -69,14 +62,14 @@ impl Memory {
         // Pre-faulting asks only to read, so it would leave these shared.
         self.copy_written(set);
         if pre_faulter.is_none_or(|vcpu| !self.pre_fault(set, vcpu)) {
-            advise(&self.ram, &set.read, Hint::PopulateRead);
-            advise(&self.image, &set.image, Hint::PopulateRead);
+            advise(&self.ram.mapping, &set.read, Hint::PopulateRead);
+            advise(&self.image.mapping, &set.image, Hint::PopulateRead);
         }
     }
 
     /// Gives this process its own copy of each page that a clone is expected to write.
     pub(crate) fn copy_written(&self, set: &WorkingSet) {
-        advise(&self.ram, &set.written, Hint::PopulateWrite);
+        advise(&self.ram.mapping, &set.written, Hint::PopulateWrite);
     }
 
     /// # Safety
@@ -84,7 +77,7 @@ impl Memory {
     /// Nothing may have written to RAM, or its contents would change.
     pub(crate) unsafe fn drop_copies(&self) {
         // SAFETY: by the caller's promise.
-        unsafe { self.ram.revert() };
+        unsafe { self.ram.mapping.revert() };
     }
 
     fn pre_fault(&self, set: &WorkingSet, vcpu: &VcpuFd) -> bool {
@@ -93,7 +86,7 @@ impl Memory {
             .flat_map(|run| layout::ram_regions(byte_range(run)))
             .map(|region| (region.start.0, region.bytes.len()));
         let image = (set.image.runs().iter().map(byte_range))
-            .map(|bytes| (self.image_start().0 + bytes.start as u64, bytes.len()));
+            .map(|bytes| (self.image.start.0 + bytes.start as u64, bytes.len()));
         ram.chain(image).all(|(gpa, bytes)| {
             let mut range = kvm_pre_fault_memory {
                 gpa,
@@ -108,20 +101,4 @@ impl Memory {
 
 fn advise(mapping: &Mapping, pages: &PageSet, hint: Hint) {
     let _ = (pages.runs().iter()).try_for_each(|run| mapping.advise(byte_range(run), hint));
-}
-
-fn stop_fault_around(mappings: [&Mapping; 2]) -> Option<OwnedFd> {
-    let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
-    // SAFETY: the descriptor is never used to change memory.
-    let uffd = unsafe { userfaultfd(flags) }.ok()?;
-    let mut api = [UFFD_API, UFFD_FEATURE_WP_ASYNC, 0];
-    // SAFETY: the argument is laid out as `struct uffdio_api`.
-    let mut ok = unsafe { ioctl_with_mut_ref(&uffd, ioctl::UFFDIO_API(), &mut api) } == 0;
-    for mapping in mappings {
-        let (start, len) = (mapping.address() as u64, mapping.len() as u64);
-        let mut register = [start, len, UFFDIO_REGISTER_MODE_WP, 0];
-        // SAFETY: the argument is laid out as `struct uffdio_register`.
-        ok &= unsafe { ioctl_with_mut_ref(&uffd, ioctl::UFFDIO_REGISTER(), &mut register) } == 0;
-    }
-    ok.then_some(uffd)
 }

@@ -40,7 +40,7 @@ pub enum Source<'a> {
         config: BootConfig,
         /// An ELF vmlinux or a bzImage.
         kernel: &'a File,
-        /// A cpio archive, which is read from its current offset.
+        /// A cpio archive.
         initramfs: &'a File,
     },
     /// Each is a clone of this snapshot.

@@ -14,12 +14,12 @@ use rustix::io::retry_on_intr;
 use rustix::process::{self, WaitOptions};
 use serde::Serialize;
 
+use super::assembly::{Backends, Plan, Start};
 use super::channel::{Channel, Rights};
 use super::messages::{Failure, Order, Origin, Place, RELEASE, Spawn, Task};
-use super::monitor::{self, Assignment, Plan, Start};
+use super::monitor::{self, Assignment};
 use super::stock::Stock;
 use super::sys;
-use crate::devices::Backends;
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
 use crate::jail::{Cell, Jail, Side, Size, mounts};
@@ -27,7 +27,8 @@ use crate::memory::Memory;
 use crate::seccomp::Filters;
 use crate::state::MachineState;
 use crate::x86::cpuid;
-use crate::{fatal, vcpu};
+use crate::x86::template::CpuTemplate;
+use crate::{fatal, threads, vcpu};
 
 struct Launcher {
     owner: Channel,
@@ -141,11 +142,11 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
 }
 
 fn plan(origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
-    sys::use_one_arena();
+    threads::use_one_arena();
     fatal::catch()?;
     vcpu::catch_kicks()?;
     let kvm = Kvm::new().context("open /dev/kvm")?;
-    let host = Host::probe(&kvm)?;
+    let host = Host::probe(&kvm, &CpuTemplate::default())?;
 
     let mut file = || rights.take::<File>().context("receive a file");
     let image = file()?;
@@ -177,7 +178,7 @@ fn plan(origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
     };
     let size = Size {
         vcpus,
-        memory_bytes: memory.ram_bytes(),
+        memory_bytes: memory.ram.len(),
     };
     let plan = Plan {
         kvm,

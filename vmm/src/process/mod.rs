@@ -5,6 +5,7 @@
 //!   └───────└ monitor  one machine; exits when the owner's socket closes
 //! ```
 
+pub(crate) mod assembly;
 mod attach;
 mod channel;
 pub(crate) mod client;

@@ -2,47 +2,24 @@
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
 
-use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
-use keiki_snapshot::WorkingSet;
 use keiki_workspace::{Binding, Mode};
-use kvm_ioctls::Kvm;
 
+use super::assembly::{Assembly, Backends, Plan, Start};
 use super::channel::{Channel, Rights};
 use super::messages::{Prefetch, Reply, Request};
-use crate::devices::Backends;
-use crate::devices::virtio::Device;
-use crate::devices::virtio::mmio::{Mmio, Transport};
+use crate::devices::virtio::fs::Fs;
+use crate::devices::virtio::mmio::Mmio;
+use crate::devices::virtio::vsock::Vsock;
 use crate::error::{Context, Error, Result};
 use crate::fatal;
-use crate::host::Host;
 use crate::jail::landlock::Use;
 use crate::jail::{Jail, Keys};
-use crate::machine::{Built, Machine, Running};
+use crate::machine::Running;
 use crate::memory::{Memory, Recording};
-use crate::seccomp::Filters;
-use crate::state::{MachineState, Shape};
-use crate::{BootConfig, Phase, Statistics};
-
-/// The descriptors that the main thread waits on.
-const MAX_EVENTS: usize = 8;
-
-/// What the launcher has prepared for all its monitors.
-pub(super) struct Plan {
-    pub(super) kvm: Kvm,
-    pub(super) host: &'static Host,
-    pub(super) filters: &'static Filters,
-    pub(super) memory: &'static Memory,
-    pub(super) working_set: &'static WorkingSet,
-    pub(super) start: Start,
-}
-
-pub(super) enum Start {
-    /// With the kernel and the initramfs.
-    Boot(BootConfig, File, File),
-    Restore(Box<MachineState>),
-}
+use crate::{Phase, Statistics};
 
 /// What is one monitor's own.
 pub(super) struct Assignment {
@@ -62,85 +39,48 @@ pub(super) fn run(plan: Plan, jail: Jail, mut keys: Keys, assignment: Assignment
         prefetch,
     } = assignment;
     let owner: &'static Channel = Box::leak(Box::new(owner));
-    fatal::report_to(|message| owner.send_short(&Reply::Died(message)));
+    fatal::report_to(|_, message| owner.send_short(&Reply::Died(message)));
 
     let attempt = || {
-        let (filters, landlock) = (plan.filters, jail.layers.landlock_use());
+        let (filters, memory, landlock) = (plan.filters, plan.memory, jail.layers.landlock_use());
         let will_be_bound = workspace.is_some() || matches!(plan.start, Start::Restore(_));
         let pagemap = jail.lock(&mut keys)?;
         statistics.mark(Phase::Jail);
         let recording = (prefetch == Prefetch::Record).then(|| plan.memory.record());
-        let built = build(plan, backends, prefetch, &mut statistics)?;
+        let assembly = Assembly::new(plan, backends, prefetch, &mut statistics)?;
+        let (vsock, fs) = (assembly.vsock.clone(), assembly.fs.clone());
         let mut unbound = Unbound {
             scratch: Some(keys.scratch),
             _mount: keys.scratch_mount,
             landlock,
         };
         if let Some((mode, directory)) = workspace {
-            unbound.bind(built.machine, mode, directory)?;
+            unbound.bind(&fs, mode, directory)?;
         }
-        let mut events = watch_devices(built.machine)?;
-        let running = built.start(filters, landlock, will_be_bound)?;
+        let (running, mut events) = assembly.start(filters, landlock, will_be_bound)?;
         statistics.mark(Phase::Confine);
-        events.add_subscriber(Box::new(Control {
+        let sources = vec![
+            owner.as_fd().as_raw_fd(),
+            running.machine.stopped.as_raw_fd(),
+        ];
+        let mut control = Control {
             owner,
             running,
+            memory,
+            vsock,
+            fs,
             unbound,
             pagemap,
             recording,
             statistics,
-        }));
+        };
+        events.while_readable(sources, move || control.attend());
         loop {
-            events.run().context("wait for events")?;
+            events.turn(-1)?;
         }
     };
     let Err::<Infallible, Error>(error) = attempt();
     last_word(owner, &Reply::Failed(error.into()))
-}
-
-fn build(
-    plan: Plan,
-    backends: Backends,
-    prefetch: Prefetch,
-    statistics: &mut Statistics,
-) -> Result<Built> {
-    let shape = match &plan.start {
-        Start::Restore(state) => state.shape.clone(),
-        Start::Boot(config, ..) => Shape {
-            vcpus: config.vcpus,
-            cpu_model: plan.host.cpu_model.clone(),
-            workspace_owner: config.workspace_owner,
-        },
-    };
-    let built = Built::new(&plan.kvm, plan.host, plan.memory, shape, backends)?;
-    statistics.mark(Phase::Create);
-    match plan.start {
-        Start::Boot(config, kernel, initramfs) => built.boot(&config, &kernel, &initramfs)?,
-        Start::Restore(state) => built.restore(Box::leak(state))?,
-    }
-    statistics.mark(Phase::Load);
-    if prefetch == Prefetch::On {
-        built.prefetch(plan.working_set);
-    }
-    statistics.mark(Phase::Prefetch);
-    Ok(built)
-}
-
-fn watch_devices(machine: &'static Machine) -> Result<EventManager<Box<dyn MutEventSubscriber>>> {
-    let mut events: EventManager<Box<dyn MutEventSubscriber>> =
-        EventManager::new_with_capacity(MAX_EVENTS).context("create the event loop")?;
-    let sockets = (machine.devices.vsock).with(|vsock| vsock.events().as_raw_fd());
-    events.add_subscriber(Box::new(Served {
-        machine,
-        device: &machine.devices.vsock,
-        host_side: Some(sockets),
-    }));
-    events.add_subscriber(Box::new(Served {
-        machine,
-        device: &machine.devices.root,
-        host_side: None,
-    }));
-    Ok(events)
 }
 
 /// What a workspace needs besides its directory.
@@ -151,20 +91,17 @@ struct Unbound {
 }
 
 impl Unbound {
-    fn bind(&mut self, machine: &Machine, mode: Mode, directory: Option<OwnedFd>) -> Result<()> {
+    fn bind(&mut self, fs: &Mmio<Fs>, mode: Mode, directory: Option<OwnedFd>) -> Result<()> {
         let scratch = (self.scratch.take())
             .ok_or_else(|| Error::Config("this sandbox already has a workspace".into()))?;
         let binding = Binding {
             mode,
             directory,
-            scratch,
+            scratch: Some(scratch),
         };
-        machine
-            .devices
-            .fs
-            .with(|fs| fs.bind(binding, self.landlock != Use::Never));
+        fs.with(|fs| fs.bind(binding, self.landlock != Use::Never));
         if self.landlock == Use::AtOnce {
-            machine.devices.fs.ring();
+            fs.ring();
         }
         Ok(())
     }
@@ -175,58 +112,22 @@ fn last_word(owner: &Channel, reply: &Reply) -> ! {
     fatal::exit_now(0)
 }
 
-fn watch(ops: &mut EventOps<'_>, fd: RawFd, interest: EventSet) {
-    if let Err(error) = ops.add(Events::new_raw(fd, interest)) {
-        fatal::exit(format_args!(
-            "the monitor cannot watch a descriptor: {error}"
-        ));
-    }
-}
-
-/// A device that the main thread serves.
-struct Served<D: 'static> {
-    machine: &'static Machine,
-    device: &'static Mmio<D>,
-    host_side: Option<RawFd>,
-}
-
-impl<D: Device> MutEventSubscriber for Served<D> {
-    fn init(&mut self, ops: &mut EventOps<'_>) {
-        // With edges, a doorbell need not be read.
-        for fd in self
-            .host_side
-            .into_iter()
-            .chain([self.device.doorbell().as_raw_fd()])
-        {
-            watch(ops, fd, EventSet::IN | EventSet::EDGE_TRIGGERED);
-        }
-    }
-
-    fn process(&mut self, _: Events, _: &mut EventOps<'_>) {
-        if let Err(failure) = self.device.process() {
-            self.machine.stop(failure.into());
-        }
-    }
-}
-
 /// Answers the owner, and tells it when the machine stops.
 struct Control {
     owner: &'static Channel,
     running: Running,
+    memory: &'static Memory,
+    vsock: Arc<Mmio<Vsock>>,
+    fs: Arc<Mmio<Fs>>,
     unbound: Unbound,
     pagemap: File,
     recording: Option<Recording>,
     statistics: Statistics,
 }
 
-impl MutEventSubscriber for Control {
-    fn init(&mut self, ops: &mut EventOps<'_>) {
-        watch(ops, self.owner.as_fd().as_raw_fd(), EventSet::IN);
-        watch(ops, self.running.machine.stopped.as_raw_fd(), EventSet::IN);
-    }
-
-    fn process(&mut self, _: Events, _: &mut EventOps<'_>) {
-        let machine = self.running.machine;
+impl Control {
+    fn attend(&mut self) {
+        let machine = &self.running.machine;
         if let Some(why) = machine.stop_reason().cloned() {
             let console = machine.devices.serial.tail();
             last_word(self.owner, &Reply::Stopped { why, console });
@@ -237,28 +138,23 @@ impl MutEventSubscriber for Control {
         let reply = (self.answer(request, rights)).unwrap_or_else(|e| Reply::Refused(e.into()));
         let _ = self.owner.send(&reply, &[]);
     }
-}
 
-impl Control {
+    #[expect(unsafe_code, reason = "only a paused machine's memory holds still")]
     fn answer(&mut self, request: Request, mut rights: Rights) -> Result<Reply> {
-        let Machine {
-            devices, memory, ..
-        } = self.running.machine;
+        let memory = self.memory;
         let mut file = || rights.take::<File>().context("receive a descriptor");
         Ok(match request {
             Request::Connect { port, keep } => {
                 let socket = file()?.into();
-                (devices
-                    .vsock
-                    .with(|vsock| vsock.connect(port, socket, keep)))
-                .context("connect to the guest")?;
-                devices.vsock.ring();
+                (self.vsock.with(|vsock| vsock.connect(port, socket, keep)))
+                    .context("connect to the guest")?;
+                self.vsock.ring();
                 Reply::Done
             }
             Request::Bind(bind) => {
                 let (mode, directory) =
                     bind.receive(&mut rights).context("receive the workspace")?;
-                self.unbound.bind(self.running.machine, mode, directory)?;
+                self.unbound.bind(&self.fs, mode, directory)?;
                 Reply::Done
             }
             Request::Statistics => {
@@ -267,10 +163,13 @@ impl Control {
                 statistics.private_pages = memory.private_pages(&self.pagemap)? as u64;
                 Reply::Statistics(statistics)
             }
-            Request::Changes => Reply::Changes(devices.fs.with(|fs| fs.changes())),
-            Request::Console => Reply::Console(devices.serial.tail()),
+            Request::Changes => Reply::Changes(self.fs.with(|fs| fs.changes())),
+            Request::Console => Reply::Console(self.running.machine.devices.serial.tail()),
             Request::Save { whole } => {
-                let (state, layer) = self.running.pause().save(&file()?, &self.pagemap, whole)?;
+                let paused = self.running.pause();
+                let state = paused.state()?.encode()?;
+                // SAFETY: the vCPUs are held and the devices are paused while `paused` lives.
+                let layer = unsafe { memory.write_layer(&file()?, &self.pagemap, whole) }?;
                 Reply::Saved { state, layer }
             }
             Request::WorkingSet => {

@@ -26,13 +26,6 @@ pub(super) unsafe fn take_standard_input() -> OwnedFd {
     }
 }
 
-/// Keeps glibc from making an arena for each thread, which costs page tables and, to count the
-/// CPUs or read the overcommit policy, opens files.
-pub(super) fn use_one_arena() {
-    // SAFETY: the call takes only integers.
-    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
-}
-
 /// Undoes whatever signal mask was inherited, and returns a signalfd for children's exits.
 pub(super) fn watch_children() -> io::Result<OwnedFd> {
     let mut set = MaybeUninit::uninit();

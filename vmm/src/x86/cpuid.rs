@@ -1,11 +1,13 @@
 //! The CPU that a guest sees.
 //!
-//! It is what KVM_GET_SUPPORTED_CPUID reports, with the topology filled in (one socket, one thread
-//! to a core) and less the features whose state a snapshot would not carry.
+//! It is what KVM_GET_SUPPORTED_CPUID reports, with the topology filled in (one socket)
+//! and less the features whose state a snapshot would not carry.
 
 use std::arch::x86_64::__cpuid;
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Entry};
+
+use serde::{Deserialize, Serialize};
 
 use self::Register::{Eax, Ebx, Ecx, Edx};
 use crate::error::{Error, Result};
@@ -31,8 +33,11 @@ const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const MULTIPLE_CPUS: u32 = 1 << 28;
 
-#[derive(Clone, Copy, Debug)]
-enum Register {
+/// One of CPUID's results.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[expect(missing_docs, reason = "their names say it all")]
+pub enum Register {
     Eax,
     Ebx,
     Ecx,
@@ -82,7 +87,7 @@ const FEATURE_REGISTERS: &[(u32, u32, Register)] = &[
 ];
 
 impl Register {
-    fn of(self, entry: &mut Entry) -> &mut u32 {
+    pub(super) fn of(self, entry: &mut Entry) -> &mut u32 {
         match self {
             Eax => &mut entry.eax,
             Ebx => &mut entry.ebx,
@@ -125,11 +130,13 @@ pub(crate) fn model(supported: &[Entry]) -> Vec<Entry> {
     entries
 }
 
-/// The `model` as seen by vCPU `id` of `count`.
-pub(crate) fn for_vcpu(model: &[Entry], id: u8, count: u8) -> Vec<Entry> {
+/// The `model` as seen by vCPU `id` of `count`, which with `smt` are two to a core.
+pub(crate) fn for_vcpu(model: &[Entry], id: u8, count: u8, smt: bool) -> Vec<Entry> {
     let (id, count) = (u32::from(id), u32::from(count));
     let id_space = count.next_power_of_two();
     let id_bits = id_space.trailing_zeros();
+    let thread_bits = u32::from(smt && count > 1);
+    let threads = 1 << thread_bits;
     let mut entries = Vec::with_capacity(model.len() + 4);
     for mut entry in model.iter().copied() {
         match entry.function {
@@ -139,16 +146,16 @@ pub(crate) fn for_vcpu(model: &[Entry], id: u8, count: u8) -> Vec<Entry> {
             }
             INTEL_CACHES | AMD_CACHES if entry.eax & 0x1f != 0 => {
                 let level = entry.eax >> 5 & 0b111;
-                let sharers = if level < 3 { 1 } else { id_space };
+                let sharers = if level < 3 { threads } else { id_space };
                 entry.eax = entry.eax & 0x3fff | (sharers - 1) << 14;
                 if entry.function == INTEL_CACHES {
-                    entry.eax |= (id_space - 1) << 26;
+                    entry.eax |= (id_space / threads - 1) << 26;
                 }
             }
             TOPOLOGY | TOPOLOGY_V2 => {
                 if entry.index == 0 {
                     // Each level's shift, CPU count and type: threads, cores, then the end.
-                    let levels = [(0, 1, 1), (id_bits, count, 2), (0, 0, 0)];
+                    let levels = [(thread_bits, threads, 1), (id_bits, count, 2), (0, 0, 0)];
                     entries.extend((0..).zip(levels).map(|(index, (eax, ebx, kind))| Entry {
                         index,
                         flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
@@ -162,7 +169,9 @@ pub(crate) fn for_vcpu(model: &[Entry], id: u8, count: u8) -> Vec<Entry> {
                 continue;
             }
             ADDRESS_SIZES if is_amd(model) => entry.ecx = id_bits << 12 | (count - 1),
-            AMD_TOPOLOGY => (entry.eax, entry.ebx, entry.ecx) = (id, id, 0),
+            AMD_TOPOLOGY => {
+                (entry.eax, entry.ebx, entry.ecx) = (id, (threads - 1) << 8 | (id / threads), 0)
+            }
             _ => {}
         }
         entries.push(entry);
@@ -251,7 +260,7 @@ mod tests {
 
     #[test]
     fn each_vcpu_gets_the_machines_topology_and_not_the_hosts() {
-        let cpu = for_vcpu(&intel(0x806f8, 0), 5, 6);
+        let cpu = for_vcpu(&intel(0x806f8, 0), 5, 6, false);
         assert_eq!(read(&cpu, FEATURES, 0, Ebx), 0x0508_0800);
         assert_eq!(read(&cpu, FEATURES, 0, Ecx), HYPERVISOR | TSC_DEADLINE);
         assert_eq!(read(&cpu, INTEL_CACHES, 0, Eax), 0x1c00_0121);
@@ -260,6 +269,13 @@ mod tests {
         assert_eq!(level(0), [0, 1, 0x100, 5]);
         assert_eq!(level(1), [3, 6, 0x201, 5]);
         assert_eq!(level(2), [0, 0, 2, 5]);
+
+        let paired = for_vcpu(&intel(0x806f8, 0), 5, 6, true);
+        assert_eq!(read(&paired, INTEL_CACHES, 0, Eax), 0x0c00_4121);
+        assert_eq!(
+            [Eax, Ebx].map(|register| read(&paired, TOPOLOGY, 0, register)),
+            [1, 2]
+        );
     }
 
     #[test]

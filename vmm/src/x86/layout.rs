@@ -4,7 +4,7 @@
 //! 0        boot structures, then the kernel from 1 MiB   RAM
 //! 3 GiB    virtio registers, IO-APIC, local APIC         the hole
 //! 4 GiB    the rest of RAM, if there is more than 3 GiB  RAM
-//! above    the root image, on the next GiB boundary      read-only
+//! above    pmem images, each on a GiB boundary           files
 //! ```
 
 use std::ops::Range;
@@ -18,11 +18,17 @@ pub(crate) const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
 pub(crate) const COMMAND_LINE: GuestAddress = GuestAddress(0x2_0000);
 /// The last KiB of base memory, which is one of the places where Linux looks for the table.
 pub(crate) const MP_TABLE: GuestAddress = GuestAddress(0x9_fc00);
+/// Outside the memory map, and where no scan for option ROMs looks.
+pub(crate) const GENERATION_ID: GuestAddress = GuestAddress(0xd_fff0);
+/// Where a kernel that is not told looks for the root pointer.
+pub(crate) const ACPI_TABLES: GuestAddress = GuestAddress(0xe_0000);
 pub(crate) const HIGH_MEMORY: GuestAddress = GuestAddress(0x10_0000);
 
 pub(crate) const GIB: usize = 1 << 30;
 const HOLE: Range<usize> = 3 * GIB..4 * GIB;
 
+/// Where Firecracker's guests expect it.
+pub(crate) const BOOT_TIMER: u64 = 0xc000_0000;
 pub(crate) const VIRTIO_BASE: u64 = 0xd000_0000;
 pub(crate) const VIRTIO_STRIDE: u64 = 0x1000;
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
@@ -31,8 +37,19 @@ pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 pub(crate) const KVM_TSS: usize = 0xfffb_d000;
 
 pub(crate) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
+pub(crate) const KEYBOARD_IRQ: u32 = 1;
 pub(crate) const SERIAL_IRQ: u32 = 4;
-pub(crate) const FIRST_VIRTIO_IRQ: u32 = 5;
+pub(crate) const VIRTIO_IRQS: Range<u32> = 5..23;
+/// For ACPI's events.
+pub(crate) const EVENT_IRQ: u32 = 23;
+
+/// The address and the interrupt line of the virtio device number `index`.
+pub(crate) fn virtio_slot(index: usize) -> (u64, u32) {
+    (
+        VIRTIO_BASE + index as u64 * VIRTIO_STRIDE,
+        VIRTIO_IRQS.start + index as u32,
+    )
+}
 
 /// A stretch of RAM that is contiguous in the guest.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Puts the boot CPU in the state that Linux's 64-bit boot protocol asks for
 //! (`Documentation/arch/x86/boot.rst`): paging on, an identity map and flat segments.
 
-use kvm_bindings::{kvm_regs, kvm_segment};
+use kvm_bindings::{kvm_regs, kvm_segment, kvm_sregs};
 use kvm_ioctls::VcpuFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use zerocopy::IntoBytes;
@@ -9,12 +9,12 @@ use zerocopy::IntoBytes;
 use super::layout::{BOOT_PARAMS, BOOT_STACK, GDT, PAGE_TABLES};
 use crate::error::{Context, Result};
 
-const CR0_PROTECTED: u64 = 1;
-const CR0_EXTENSION_TYPE: u64 = 1 << 4;
+pub(super) const CR0_PROTECTED: u64 = 1;
+pub(super) const CR0_EXTENSION_TYPE: u64 = 1 << 4;
 const CR0_PAGING: u64 = 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
-const RFLAGS_RESERVED: u64 = 2;
+pub(super) const RFLAGS_RESERVED: u64 = 2;
 
 const PRESENT_WRITABLE: u64 = 0b11;
 const HUGE_PAGE: u64 = 1 << 7;
@@ -35,6 +35,29 @@ pub(super) fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: GuestAddress
         .and_then(|()| memory.write_slice(identity_map().as_bytes(), PAGE_TABLES))
         .context("write the boot page tables")?;
 
+    let mut sregs = flat_segments(vcpu)?;
+    sregs.gdt.base = GDT.0;
+    sregs.gdt.limit = size_of_val(&DESCRIPTORS) as u16 - 1;
+    sregs.idt.limit = 0;
+    sregs.cr0 = CR0_PROTECTED | CR0_EXTENSION_TYPE | CR0_PAGING;
+    sregs.cr3 = PAGE_TABLES.0;
+    sregs.cr4 = CR4_PAE;
+    sregs.efer = EFER_LONG_MODE;
+    vcpu.set_sregs(&sregs)
+        .context("set the special registers")?;
+
+    let regs = kvm_regs {
+        rip: entry.0,
+        rsi: BOOT_PARAMS.0,
+        rsp: BOOT_STACK.0,
+        rflags: RFLAGS_RESERVED,
+        ..kvm_regs::default()
+    };
+    vcpu.set_regs(&regs).context("set the registers")
+}
+
+/// The special registers of `vcpu`, with segments that span all memory, for 64-bit code.
+pub(super) fn flat_segments(vcpu: &VcpuFd) -> Result<kvm_sregs> {
     let flat = kvm_segment {
         limit: u32::MAX,
         present: 1,
@@ -57,24 +80,7 @@ pub(super) fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: GuestAddress
     };
     (sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss) = (data, data, data, data, data);
     sregs.tr.type_ = BUSY_TASK;
-    sregs.gdt.base = GDT.0;
-    sregs.gdt.limit = size_of_val(&DESCRIPTORS) as u16 - 1;
-    sregs.idt.limit = 0;
-    sregs.cr0 = CR0_PROTECTED | CR0_EXTENSION_TYPE | CR0_PAGING;
-    sregs.cr3 = PAGE_TABLES.0;
-    sregs.cr4 = CR4_PAE;
-    sregs.efer = EFER_LONG_MODE;
-    vcpu.set_sregs(&sregs)
-        .context("set the special registers")?;
-
-    let regs = kvm_regs {
-        rip: entry.0,
-        rsi: BOOT_PARAMS.0,
-        rsp: BOOT_STACK.0,
-        rflags: RFLAGS_RESERVED,
-        ..kvm_regs::default()
-    };
-    vcpu.set_regs(&regs).context("set the registers")
+    Ok(sregs)
 }
 
 /// The top table, the table of gibibytes, and the 2 MiB pages, one after another.

@@ -6,6 +6,7 @@ use kvm_bindings::{KVM_MAX_MSR_ENTRIES, Msrs, kvm_msr_entry};
 use kvm_ioctls::VcpuFd;
 use serde::{Deserialize, Serialize};
 
+use super::template::Bits;
 use crate::error::{Context, Error, Result};
 
 const TSC: u32 = 0x10;
@@ -51,15 +52,25 @@ pub(crate) fn to_save(listed: &[u32]) -> Vec<u32> {
     indices
 }
 
-/// Sets what firmware would.
-pub(crate) fn set_for_boot(vcpu: &VcpuFd) -> Result<()> {
+/// Sets what firmware would, and makes a CPU template's `changes`.
+pub(crate) fn set_for_boot(vcpu: &VcpuFd, changes: &[(u32, Bits)]) -> Result<()> {
     let mut msrs = read(vcpu, &[MISC_ENABLE])?;
     msrs.iter_mut().for_each(|msr| msr.value |= FAST_STRINGS);
     msrs.push(Msr {
         index: MTRR_DEFAULT_TYPE,
         value: MTRRS_ON_WRITE_BACK,
     });
-    write(vcpu, &msrs)
+    write(vcpu, &msrs)?;
+    for &(index, bits) in changes {
+        let refusal = || {
+            Error::Config(format!(
+                "this host's KVM refuses the CPU template's change to MSR {index:#x}"
+            ))
+        };
+        let value = bits.apply(read(vcpu, &[index])?.pop().ok_or_else(refusal)?.value);
+        write(vcpu, &[Msr { index, value }]).map_err(|_| refusal())?;
+    }
+    Ok(())
 }
 
 /// Reads those of `indices` that this vCPU has.

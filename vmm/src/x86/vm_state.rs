@@ -1,7 +1,10 @@
-//! The parts of a machine that its vCPUs share: the interrupt controllers and kvm-clock.
+//! The parts of a machine that its vCPUs share: the interrupt controllers and the clocks.
+
+use std::time::Duration;
 
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip,
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY,
+    kvm_clock_data, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
 };
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
@@ -12,18 +15,27 @@ use crate::error::{Context, Result};
 #[derive(Serialize, Deserialize)]
 pub(crate) struct VmState {
     chips: [kvm_irqchip; 3],
+    pit: Option<kvm_pit_state2>,
     clock_ns: u64,
 }
 
 /// Adds what must exist before the first vCPU.
-pub(crate) fn prepare(vm: &VmFd) -> Result<()> {
+pub(crate) fn prepare(vm: &VmFd, has_pit: bool) -> Result<()> {
     vm.set_tss_address(KVM_TSS).context("place KVM's TSS")?;
     vm.create_irq_chip()
-        .context("create the interrupt controllers")
+        .context("create the interrupt controllers")?;
+    if has_pit {
+        let config = kvm_pit_config {
+            flags: KVM_PIT_SPEAKER_DUMMY,
+            ..kvm_pit_config::default()
+        };
+        vm.create_pit2(config).context("create the PIT")?;
+    }
+    Ok(())
 }
 
 impl VmState {
-    pub(crate) fn save(vm: &VmFd) -> Result<Self> {
+    pub(crate) fn save(vm: &VmFd, has_pit: bool) -> Result<Self> {
         let ids = [
             KVM_IRQCHIP_PIC_MASTER,
             KVM_IRQCHIP_PIC_SLAVE,
@@ -38,18 +50,30 @@ impl VmState {
                 .context("read an interrupt controller")?;
         }
         let clock_ns = vm.get_clock().context("read kvm-clock")?.clock;
-        Ok(Self { chips, clock_ns })
+        let pit = has_pit
+            .then(|| vm.get_pit2())
+            .transpose()
+            .context("read the PIT")?;
+        Ok(Self {
+            chips,
+            pit,
+            clock_ns,
+        })
     }
 
     /// Loads the state once the vCPUs have theirs, so that pending interrupts find their targets.
-    pub(crate) fn restore(&self, vm: &VmFd) -> Result<()> {
+    pub(crate) fn restore(&self, vm: &VmFd, skipped: Duration) -> Result<()> {
         for chip in &self.chips {
             vm.set_irqchip(chip)
                 .context("set an interrupt controller")?;
         }
+        self.pit
+            .iter()
+            .try_for_each(|pit| vm.set_pit2(pit))
+            .context("set the PIT")?;
         // Without flags the clock goes on from where it stopped, in step with the TSC.
         let clock = kvm_clock_data {
-            clock: self.clock_ns,
+            clock: self.clock_ns.saturating_add(skipped.as_nanos() as u64),
             ..kvm_clock_data::default()
         };
         vm.set_clock(&clock).context("set kvm-clock")

@@ -127,7 +127,7 @@ fn a_write_to_a_file_that_the_host_has_renamed_is_a_change() {
 fn servers_on_one_directory_each_read_their_own_wherever_their_scratch_is() {
     let rig = Rig::new(&["file"]);
     let other_file_system = TempDir::new_in("/dev/shm").unwrap();
-    let scratch = open_path(other_file_system.path());
+    let scratch = Some(open_path(other_file_system.path()));
     let mut second = Guest::new(Server::new(OWNER));
     second
         .server

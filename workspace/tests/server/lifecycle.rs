@@ -105,6 +105,41 @@ fn an_emptied_workspace_is_saved_with_its_root_handles() {
 }
 
 #[test]
+fn a_share_carries_on_in_a_copy_of_its_directory() {
+    let (rig, copy) = (Rig::new(&[]), Rig::new(&[]));
+    let mut guest = rig.mount(Mode::WriteThrough);
+    guest.mkdir("logs").unwrap();
+    let log = guest.create("logs/today", 0o644).unwrap();
+    let temporary = guest.create("temporary", 0o600).unwrap();
+    guest.unlink("temporary").unwrap();
+    assert!(matches!(
+        guest.server.save_share(),
+        Err(Error::SaveWithPinnedFile)
+    ));
+    guest.close(temporary);
+    let saved = serde_json::to_value(guest.server.save_share().unwrap()).unwrap();
+
+    std::fs::create_dir(copy.host("logs")).unwrap();
+    std::fs::write(copy.host("logs/today"), "one").unwrap();
+    guest.server = Server::restore(serde_json::from_value(saved.clone()).unwrap()).unwrap();
+    guest.server.bind(copy.binding(Mode::WriteThrough)).unwrap();
+    guest.write(log, 3, b" two").unwrap();
+    assert_eq!(guest.node("logs/today").unwrap(), log.node);
+    assert_eq!(std::fs::read(copy.host("logs/today")).unwrap(), b"one two");
+
+    for place in [
+        json!([2, b"itself"]),
+        json!([3, b"in a file"]),
+        json!([1, b".."]),
+    ] {
+        let mut state = saved.clone();
+        state["inodes"][0]["places"] = json!([place]);
+        let error = Server::restore(serde_json::from_value(state).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("do not form a tree"), "{error}");
+    }
+}
+
+#[test]
 fn a_damaged_or_newer_state_is_refused() {
     let mut guest = Guest::new(Server::new(OWNER));
     guest.opendir("").unwrap();
@@ -113,8 +148,9 @@ fn a_damaged_or_newer_state_is_refused() {
         ("version", json!(2), "has format 2"),
         ("next_node", json!(1), "out of range"),
         ("next_handle", json!(u64::MAX), "out of range"),
-        ("root_handles", json!([1, 1]), "repeated"),
-        ("root_handles", json!([2]), "never issued"),
+        ("handles", json!([[1, 1, false], [1, 1, false]]), "repeated"),
+        ("handles", json!([[2, 1, false]]), "never issued"),
+        ("handles", json!([[1, 9, false]]), "no inode"),
     ] {
         let mut state = sound.clone();
         state[field] = value;

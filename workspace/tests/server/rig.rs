@@ -65,7 +65,7 @@ impl Rig {
         Binding {
             mode,
             directory: Some(open_path(&self.host(""))),
-            scratch: open_path(&self.scratch()),
+            scratch: Some(open_path(&self.scratch())),
         }
     }
 

@@ -10,6 +10,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use vm_memory::VolatileSlice;
 
 use super::Violation;
+use crate::memory::Ram;
 
 /// Linux's `IOV_MAX`, and no fewer than any of our queues has descriptors.
 pub(super) const MAX_SEGMENTS: usize = 1024;
@@ -20,6 +21,10 @@ pub(crate) struct Buffers {
     segments: Vec<VolatileSlice<'static>>,
     len: usize,
 }
+
+#[expect(unsafe_code, reason = "holds raw pointers")]
+// SAFETY: the slices lie in guest RAM, which belongs to no thread.
+unsafe impl Send for Buffers {}
 
 impl Buffers {
     pub(super) fn push(&mut self, segment: VolatileSlice<'static>) -> Result<(), Violation> {
@@ -33,6 +38,17 @@ impl Buffers {
 
     pub(super) fn len(&self) -> usize {
         self.len
+    }
+
+    pub(super) fn segments(&self) -> &[VolatileSlice<'static>] {
+        &self.segments
+    }
+
+    /// Notes that the device may have written to any of them.
+    pub(super) fn note_write(&self, ram: &Ram) {
+        self.segments
+            .iter()
+            .for_each(|segment| ram.note_write(segment));
     }
 
     /// The pieces of guest memory that hold `bytes`, as far as there are any.
@@ -68,21 +84,51 @@ impl Buffers {
         Ok(())
     }
 
+    /// Adds `bytes` of these buffers to a list for a vectored call.
+    pub(super) fn gather(&self, bytes: Range<usize>, vectors: &mut Vectors) {
+        vectors
+            .0
+            .extend(self.pieces(bytes).map(|piece| libc::iovec {
+                iov_base: piece.ptr_guard_mut().as_ptr().cast(),
+                iov_len: piece.len(),
+            }));
+    }
+
     /// Makes one system call that moves up to `bytes` of these buffers, and returns its count.
-    #[expect(unsafe_code, reason = "hands guest memory to the kernel")]
     pub(super) fn transfer(
         &self,
         bytes: Range<usize>,
         other: BorrowedFd<'_>,
         how: Transfer,
     ) -> io::Result<usize> {
-        let mut vectors: Vec<_> = (self.pieces(bytes))
-            .map(|piece| libc::iovec {
-                iov_base: piece.ptr_guard_mut().as_ptr().cast(),
-                iov_len: piece.len(),
-            })
-            .collect();
-        let (fd, list, count) = (other.as_raw_fd(), vectors.as_mut_ptr(), vectors.len());
+        let mut vectors = Vectors(Vec::with_capacity(self.segments.len()));
+        self.gather(bytes, &mut vectors);
+        vectors.transfer(other, how)
+    }
+}
+
+/// Pieces of guest RAM, as the kernel takes them.
+#[derive(Default)]
+pub(super) struct Vectors(Vec<libc::iovec>);
+
+#[expect(unsafe_code, reason = "holds raw pointers")]
+// SAFETY: the pointers lead into guest RAM, which belongs to no thread.
+unsafe impl Send for Vectors {}
+
+impl Vectors {
+    pub(super) fn as_slice(&self) -> &[libc::iovec] {
+        &self.0
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// Makes one system call on as many of the pieces as it takes, and returns its count.
+    #[expect(unsafe_code, reason = "hands guest memory to the kernel")]
+    pub(super) fn transfer(&mut self, other: BorrowedFd<'_>, how: Transfer) -> io::Result<usize> {
+        let (fd, list) = (other.as_raw_fd(), self.0.as_mut_ptr());
+        let count = self.0.len().min(MAX_SEGMENTS);
         // SAFETY: a `msghdr` of zeros names no address and no control data.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
         (message.msg_iov, message.msg_iovlen) = (list, count);
@@ -95,6 +141,8 @@ impl Buffers {
                     Transfer::ToFile(at) => libc::pwritev(fd, list, count as i32, at as i64),
                     Transfer::FromSocket => libc::recvmsg(fd, &mut message, SOCKET_FLAGS),
                     Transfer::ToSocket => libc::sendmsg(fd, &message, SOCKET_FLAGS),
+                    Transfer::FromTap => libc::readv(fd, list, count as i32),
+                    Transfer::ToTap => libc::writev(fd, list, count as i32),
                 }
             };
             match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
@@ -105,11 +153,13 @@ impl Buffers {
     }
 }
 
-/// A direction, with the offset for a file. Sockets never block.
+/// A direction, with the offset for a file. Sockets and TAPs never block.
 #[derive(Clone, Copy)]
 pub(super) enum Transfer {
     FromFile(u64),
     ToFile(u64),
     FromSocket,
     ToSocket,
+    FromTap,
+    ToTap,
 }

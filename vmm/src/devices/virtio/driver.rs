@@ -9,6 +9,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use super::mmio::{Mmio, Transport};
 use super::{Device, Failure};
 use crate::devices::irq::Irq;
+use crate::memory::Ram;
 
 pub(super) const RAM_BYTES: usize = 16 << 20;
 pub(super) const NEXT: u16 = 1;
@@ -44,10 +45,10 @@ fn slot(queue: usize, index: u16) -> u64 {
 impl<D: Device> Driver<D> {
     /// A device that no driver has touched.
     pub(super) fn cold(device: D) -> Self {
-        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), RAM_BYTES)]).unwrap();
-        let (memory, edges) = (&*Box::leak(Box::new(memory)), Arc::<AtomicU32>::default());
+        let ram = &*Box::leak(Box::new(Ram::zeroed(RAM_BYTES, false).unwrap()));
+        let (memory, edges) = (ram.guest(), Arc::<AtomicU32>::default());
         Self {
-            device: Mmio::new(device, memory, Irq::new(edges.clone(), 5)).unwrap(),
+            device: Mmio::new(device, ram, Irq::new(edges.clone(), 5)).unwrap(),
             memory,
             edges,
             cursors: vec![[0; 3]; D::QUEUE_SIZES.len()],
@@ -60,10 +61,12 @@ impl<D: Device> Driver<D> {
         driver
     }
 
-    /// Resets the device and brings it up as Linux does, with EVENT_IDX.
+    /// Resets the device and brings it up as Linux does, with all its features.
     pub(super) fn start(&mut self) {
         let mut writes = vec![(VIRTIO_MMIO_STATUS, 0), (VIRTIO_MMIO_STATUS, 3)];
-        for (page, features) in [(0, 1 << 29), (1, 1)] {
+        for page in 0..2 {
+            self.write(VIRTIO_MMIO_DEVICE_FEATURES_SEL, page).unwrap();
+            let features = self.read(VIRTIO_MMIO_DEVICE_FEATURES);
             writes.extend([
                 (VIRTIO_MMIO_DRIVER_FEATURES_SEL, page),
                 (VIRTIO_MMIO_DRIVER_FEATURES, features),
@@ -89,6 +92,7 @@ impl<D: Device> Driver<D> {
     /// The same guest on a new device that is restored from this one.
     pub(super) fn copy(&self, fresh: D) -> Self {
         let mut copy = Self::cold(fresh);
+        self.device.pause().unwrap();
         let mut ram = vec![0; RAM_BYTES];
         self.memory.read_slice(&mut ram, GuestAddress(0)).unwrap();
         copy.memory.write_slice(&ram, GuestAddress(0)).unwrap();
@@ -96,6 +100,7 @@ impl<D: Device> Driver<D> {
         copy.device
             .restore(&postcard::from_bytes(&bytes).unwrap())
             .unwrap();
+        self.device.resume();
         copy.cursors.clone_from(&self.cursors);
         copy
     }

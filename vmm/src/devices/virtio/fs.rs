@@ -7,18 +7,22 @@ use keiki_workspace::{Binding, Mode, Reply, Request, Server, State};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::buffers::{Buffers, Transfer};
-use super::{Device, Queue, Violation};
+use super::{Device, Queue, Work};
+use crate::devices::meter::Meter;
 use crate::error::{Context, Error, Result};
 use crate::jail::landlock;
 use crate::{Failure, fatal};
 
 /// The name by which a guest mounts the workspace.
 pub const WORKSPACE_TAG: &str = "workspace";
-const TAG_BYTES: usize = 36;
+/// The longest name.
+pub const MAX_TAG_BYTES: usize = 36;
 const REQUEST_QUEUES: u32 = 1;
 
 pub(crate) struct Fs {
     server: Server,
+    /// The name of a share, whose directory is saved with it. The workspace has none.
+    tag: Option<String>,
     /// A binding that the serving thread has yet to take up, and whether to use Landlock for it.
     pending: Option<(Binding, bool)>,
 }
@@ -27,7 +31,17 @@ impl Fs {
     pub(crate) fn new(server: Server) -> Self {
         Self {
             server,
+            tag: None,
             pending: None,
+        }
+    }
+
+    /// Serves `binding` under the name `tag`, and expects the same files there after a restore.
+    pub(crate) fn share(server: Server, tag: &str, binding: Binding) -> Self {
+        Self {
+            server,
+            tag: Some(tag.into()),
+            pending: Some((binding, true)),
         }
     }
 
@@ -53,8 +67,9 @@ impl Fs {
         if use_landlock {
             let mut directory = binding.directory.as_ref().map(AsFd::as_fd);
             let written = directory.take_if(|_| binding.mode == Mode::WriteThrough);
-            let writable = written.unwrap_or(binding.scratch.as_fd());
-            landlock::confine(directory, &[writable]).context("apply Landlock to the workspace")?;
+            let writable = written.or(binding.scratch.as_ref().map(AsFd::as_fd));
+            landlock::confine(directory, writable.as_slice())
+                .context("apply Landlock to the workspace")?;
         }
         self.server.bind(binding).context("attach the workspace")
     }
@@ -70,13 +85,13 @@ impl Device for Fs {
     type State = State;
 
     fn config(&self) -> Vec<u8> {
-        let mut config = WORKSPACE_TAG.as_bytes().to_vec();
-        config.resize(TAG_BYTES, 0);
+        let mut config = Vec::from(self.tag.as_deref().unwrap_or(WORKSPACE_TAG));
+        config.resize(MAX_TAG_BYTES, 0);
         config.extend(REQUEST_QUEUES.to_le_bytes());
         config
     }
 
-    fn process(&mut self, queues: &mut [Queue]) -> std::result::Result<(), Violation> {
+    fn process(&mut self, queues: &mut [Queue], _: &Meter) -> Work {
         for queue in queues {
             while let Some(mut chain) = queue.pop()? {
                 let mut request = Cursor {
@@ -94,6 +109,9 @@ impl Device for Fs {
     fn reset(&mut self) {}
 
     fn save(&self) -> Result<State> {
+        if self.tag.is_some() {
+            return self.server.save_share().context("save a shared directory");
+        }
         if self
             .pending
             .as_ref()

@@ -1,5 +1,6 @@
 //! Virtio over MMIO, version 2 (virtio 1.2, section 4.2).
 
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -10,13 +11,14 @@ use virtio_bindings::virtio_config::{
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueT;
-use vm_memory::GuestMemoryMmap;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::queue::{Queue, SavedQueue, Turn};
-use super::{Device, Failure, Violation};
+use super::{Device, Failure, Violation, Work};
 use crate::devices::irq::Irq;
+use crate::devices::meter::Meter;
 use crate::error::{Context, Error, Result};
+use crate::memory::Ram;
 use crate::threads::lock;
 
 pub(crate) const QUEUE_NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
@@ -30,13 +32,19 @@ const FEATURES: u64 = VERSION_1 | EVENT_IDX;
 const LIVE: u32 = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
 
 /// What the machine does with a device of any type.
-pub(crate) trait Transport: Sync {
+pub(crate) trait Transport: Send + Sync {
     fn read(&self, offset: u64, data: &mut [u8]);
     fn write(&self, offset: u64, data: &[u8]) -> std::result::Result<(), Failure>;
     /// Rung when the device may have work. Whoever serves the device waits on it.
     fn doorbell(&self) -> &EventFd;
-    /// While paused, the device leaves guest memory alone.
-    fn set_paused(&self, paused: bool);
+    /// The doorbell, and the other descriptors whose edges call for a turn of work.
+    fn events(&self) -> Vec<RawFd>;
+    /// Gives the device one turn of work, and then interrupts the guest if it wants to know.
+    fn process(&self) -> std::result::Result<(), Failure>;
+    /// From now on the device holds no request, and leaves guest memory alone.
+    fn pause(&self) -> std::result::Result<(), Failure>;
+    fn resume(&self);
+    fn meter(&self) -> &Meter;
     fn save(&self) -> Result<SavedDevice>;
     fn restore(&self, saved: &SavedDevice) -> Result<()>;
 }
@@ -60,6 +68,7 @@ struct Registers {
     driver_features_page: u32,
     driver_features: u64,
     selected_queue: u32,
+    config_generation: u32,
 }
 
 pub(crate) struct Mmio<D> {
@@ -68,6 +77,7 @@ pub(crate) struct Mmio<D> {
     interrupt_status: AtomicU32,
     irq: Irq,
     doorbell: EventFd,
+    meter: Meter,
 }
 
 struct Inner<D> {
@@ -78,9 +88,9 @@ struct Inner<D> {
 }
 
 impl<D: Device> Mmio<D> {
-    pub(crate) fn new(device: D, memory: &'static GuestMemoryMmap, irq: Irq) -> Result<Self> {
+    pub(crate) fn new(device: D, ram: &'static Ram, irq: Irq) -> Result<Self> {
         let queues = (D::QUEUE_SIZES.iter())
-            .map(|size| Queue::new(*size, memory))
+            .map(|size| Queue::new(*size, ram))
             .collect::<std::result::Result<_, _>>()
             .context("create a device's queues")?;
         Ok(Self {
@@ -93,6 +103,7 @@ impl<D: Device> Mmio<D> {
             interrupt_status: AtomicU32::new(0),
             irq,
             doorbell: EventFd::new(libc::EFD_CLOEXEC).context("create a device's doorbell")?,
+            meter: Meter::default(),
         })
     }
 
@@ -101,10 +112,29 @@ impl<D: Device> Mmio<D> {
         action(&mut lock(&self.inner).device)
     }
 
-    /// Gives the device one turn of work, and then interrupts the guest if it wants to know.
-    pub(crate) fn process(&self) -> std::result::Result<(), Failure> {
+    /// Whether a driver has brought the device up.
+    pub(crate) fn is_live(&self) -> bool {
+        lock(&self.inner).is_live()
+    }
+
+    /// Tells the driver that the configuration space has changed.
+    pub(crate) fn announce_config(&self) {
         let mut inner = lock(&self.inner);
-        let turn = inner.take_turn().map_err(Self::failure)?;
+        inner.registers.config_generation = inner.registers.config_generation.wrapping_add(1);
+        if inner.is_live() {
+            (self.interrupt_status).fetch_or(VIRTIO_MMIO_INT_CONFIG, Ordering::SeqCst);
+            self.meter.config_changes.add(1);
+            self.irq.pulse();
+        }
+    }
+
+    /// Has a device that is live and not paused do `work`, and acts on what that calls for.
+    fn take_turn(
+        &self,
+        work: fn(&mut D, &mut [Queue], &Meter) -> Work,
+    ) -> std::result::Result<(), Failure> {
+        let mut inner = lock(&self.inner);
+        let turn = inner.take_turn(work, &self.meter).map_err(Self::failure)?;
         if turn.interrupt {
             (self.interrupt_status).fetch_or(VIRTIO_MMIO_INT_VRING, Ordering::SeqCst);
         }
@@ -113,6 +143,7 @@ impl<D: Device> Mmio<D> {
             self.ring();
         }
         if turn.interrupt {
+            self.meter.interrupts.add(1);
             self.irq.pulse();
         }
         Ok(())
@@ -149,6 +180,10 @@ impl<D: Device> Transport for Mmio<D> {
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> std::result::Result<(), Failure> {
+        if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG.into()) {
+            self.with(|device| device.write_config(start, data));
+            return Ok(());
+        }
         let Ok(value) = data.try_into().map(u32::from_le_bytes) else {
             return Ok(());
         };
@@ -176,11 +211,31 @@ impl<D: Device> Transport for Mmio<D> {
         &self.doorbell
     }
 
-    fn set_paused(&self, paused: bool) {
-        lock(&self.inner).paused = paused;
-        if !paused {
-            self.ring();
-        }
+    fn events(&self) -> Vec<RawFd> {
+        let host = self.with(|it| Vec::from_iter(it.host_events().iter().map(AsRawFd::as_raw_fd)));
+        [host, vec![self.doorbell.as_raw_fd()]].concat()
+    }
+
+    fn process(&self) -> std::result::Result<(), Failure> {
+        self.meter.turns.add(1);
+        self.take_turn(D::process)
+    }
+
+    /// A device that holds requests is served by the thread that pauses it, so none is taken
+    /// between these two steps.
+    fn pause(&self) -> std::result::Result<(), Failure> {
+        let settled = self.take_turn(D::settle);
+        lock(&self.inner).paused = true;
+        settled
+    }
+
+    fn resume(&self) {
+        lock(&self.inner).paused = false;
+        self.ring();
+    }
+
+    fn meter(&self) -> &Meter {
+        &self.meter
     }
 
     fn save(&self) -> Result<SavedDevice> {
@@ -213,6 +268,9 @@ impl<D: Device> Transport for Mmio<D> {
         let state = postcard::from_bytes(&saved.payload).map_err(|error| invalid(&error))?;
         inner.device.restore(state)?;
         inner.registers = saved.registers;
+        if inner.is_live() {
+            inner.device.negotiate(saved.registers.driver_features);
+        }
 
         // The source may have been saved between deciding on an interrupt and raising it.
         (self.interrupt_status).store(saved.interrupt_status, Ordering::SeqCst);
@@ -231,10 +289,18 @@ impl<D: Device> Inner<D> {
         self.registers.status & LIVE == LIVE
     }
 
-    fn take_turn(&mut self) -> std::result::Result<Turn, Violation> {
+    fn features(&self) -> u64 {
+        FEATURES | self.device.features()
+    }
+
+    fn take_turn(
+        &mut self,
+        work: fn(&mut D, &mut [Queue], &Meter) -> Work,
+        meter: &Meter,
+    ) -> Work<Turn> {
         let mut total = Turn::default();
         if self.is_live() && !self.paused {
-            self.device.process(&mut self.queues)?;
+            work(&mut self.device, &mut self.queues, meter)?;
             for queue in &mut self.queues {
                 let turn = queue.end_turn()?;
                 total.interrupt |= turn.interrupt;
@@ -252,12 +318,13 @@ impl<D: Device> Inner<D> {
             VIRTIO_MMIO_DEVICE_ID => D::ID,
             VIRTIO_MMIO_VENDOR_ID => VENDOR,
             VIRTIO_MMIO_DEVICE_FEATURES => match self.registers.device_features_page {
-                page @ 0..=1 => (FEATURES >> (32 * page)) as u32,
+                page @ 0..=1 => (self.features() >> (32 * page)) as u32,
                 _ => 0,
             },
             VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.ring.max_size().into()),
             VIRTIO_MMIO_QUEUE_READY => queue.map_or(0, |queue| queue.ring.ready().into()),
             VIRTIO_MMIO_STATUS => self.registers.status,
+            VIRTIO_MMIO_CONFIG_GENERATION => self.registers.config_generation,
             // All ones say that there is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             _ => 0,
@@ -300,9 +367,9 @@ impl<D: Device> Inner<D> {
         }
     }
 
-    fn set_status(&mut self, value: u32) -> std::result::Result<(), Violation> {
+    fn set_status(&mut self, value: u32) -> Work {
         let features = self.registers.driver_features;
-        let acceptable = features & !FEATURES == 0 && features & VERSION_1 != 0;
+        let acceptable = features & !self.features() == 0 && features & VERSION_1 != 0;
         // A driver learns that its features are refused by reading this bit back as zero.
         let refused = if acceptable {
             0
@@ -310,11 +377,12 @@ impl<D: Device> Inner<D> {
             VIRTIO_CONFIG_S_FEATURES_OK
         };
         let status = self.registers.status | value & !refused;
-        if status & LIVE == LIVE {
+        if status & LIVE == LIVE && !self.is_live() {
             for queue in &mut self.queues {
                 queue.check()?;
                 queue.ring.set_event_idx(features & EVENT_IDX != 0);
             }
+            self.device.negotiate(features);
         }
         self.registers.status = status;
         Ok(())
@@ -322,7 +390,7 @@ impl<D: Device> Inner<D> {
 
     fn reset(&mut self) {
         self.registers = Registers::default();
-        self.queues.iter_mut().for_each(|queue| queue.ring.reset());
+        self.queues.iter_mut().for_each(Queue::reset);
         self.device.reset();
     }
 }

@@ -1,24 +1,39 @@
-//! The root image as persistent memory (virtio 1.2, section 5.19).
+//! A file as persistent memory (virtio 1.2, section 5.19).
 //!
-//! The guest reads the image straight from the host's page cache, which all clones share. All that
-//! the device does is to say where the image is.
+//! The guest reaches the file straight in the host's page cache, which all clones share. All that
+//! the device does is to say where the file is, and to flush it.
+
+use std::fs::File;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 use vm_memory::GuestAddress;
 
-use super::{Device, Queue, Violation};
+use super::{Device, Queue, Work};
+use crate::devices::limiter::{Buckets, Limiter};
+use crate::devices::meter::Meter;
 use crate::error::{Error, Result};
 
 const FLUSHED: u32 = 0;
+const FAILED: u32 = u32::MAX;
 
 pub(crate) struct Pmem {
     start: GuestAddress,
     bytes: u64,
+    /// The file, if the guest can write to it.
+    pub(crate) writable: Option<Arc<File>>,
+    pub(crate) limiter: Option<Limiter>,
 }
 
 impl Pmem {
     pub(crate) fn new(start: GuestAddress, bytes: u64) -> Self {
-        Self { start, bytes }
+        Self {
+            start,
+            bytes,
+            writable: None,
+            limiter: None,
+        }
     }
 }
 
@@ -28,19 +43,40 @@ impl Device for Pmem {
     const QUEUE_SIZES: &'static [u16] = &[16];
     const STATE_VERSION: u16 = 1;
 
-    /// The size of the image.
-    type State = u64;
+    /// The size of the file, and what is left of its limits.
+    type State = (u64, Option<Buckets>);
 
     fn config(&self) -> Vec<u8> {
         [self.start.0, self.bytes].map(u64::to_le_bytes).concat()
     }
 
-    /// The only request is a flush, and a read-only image has nothing to flush.
-    fn process(&mut self, queues: &mut [Queue]) -> std::result::Result<(), Violation> {
+    fn host_events(&self) -> Vec<BorrowedFd<'_>> {
+        self.limiter.iter().map(Limiter::event).collect()
+    }
+
+    /// The only request is a flush, and one serves all that are waiting.
+    fn process(&mut self, queues: &mut [Queue], meter: &Meter) -> Work {
         for queue in queues {
-            while let Some(chain) = queue.pop()? {
-                chain.writable.write_at(0, &FLUSHED.to_le_bytes())?;
-                queue.complete(chain, size_of_val(&FLUSHED))?;
+            let mut pop = || match &mut self.limiter {
+                Some(limiter) => queue.pop_within(limiter, &meter.other),
+                None => queue.pop(),
+            };
+            let waiting: Vec<_> = std::iter::from_fn(|| pop().transpose()).collect::<Work<_>>()?;
+            if waiting.is_empty() {
+                continue;
+            }
+            let failed = self
+                .writable
+                .as_ref()
+                .is_some_and(|it| it.sync_data().is_err());
+            self.limiter
+                .iter_mut()
+                .for_each(|it| it.charge(self.bytes as usize));
+            meter.other.count((!failed).then_some(0));
+            let status = if failed { FAILED } else { FLUSHED };
+            for chain in waiting {
+                chain.writable.write_at(0, &status.to_le_bytes())?;
+                queue.complete(chain, size_of_val(&status))?;
             }
         }
         Ok(())
@@ -48,16 +84,19 @@ impl Device for Pmem {
 
     fn reset(&mut self) {}
 
-    fn save(&self) -> Result<u64> {
-        Ok(self.bytes)
+    fn save(&self) -> Result<Self::State> {
+        Ok((self.bytes, self.limiter.as_ref().map(Limiter::save)))
     }
 
-    fn restore(&mut self, bytes: u64) -> Result<()> {
+    fn restore(&mut self, (bytes, buckets): Self::State) -> Result<()> {
+        if let Some((limiter, buckets)) = self.limiter.as_mut().zip(buckets) {
+            limiter.restore(buckets);
+        }
         if bytes == self.bytes {
             return Ok(());
         }
         Err(Error::InvalidState(format!(
-            "its root image had {bytes} bytes, and this one has {}",
+            "its pmem image had {bytes} bytes, and this one has {}",
             self.bytes
         )))
     }

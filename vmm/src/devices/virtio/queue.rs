@@ -1,11 +1,22 @@
 //! A split virtqueue, whose chains are checked once, as they are taken.
 
+use std::sync::atomic::{Ordering, fence};
+
 use serde::{Deserialize, Serialize};
 use virtio_queue::{QueueOwnedT, QueueState, QueueT};
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use super::Violation;
 use super::buffers::{Buffers, MAX_SEGMENTS};
+use crate::devices::limiter::Limiter;
+use crate::devices::meter::Flow;
+use crate::memory::Ram;
+
+/// Both rings begin with their flags and their index (virtio 1.2, section 2.7).
+const INDEX_OFFSET: u64 = 2;
+const ENTRIES_OFFSET: u64 = 4;
+const USED_ENTRY_BYTES: u64 = 8;
+const OFFERED_ENTRY_BYTES: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "QueueState")]
@@ -33,10 +44,12 @@ pub(crate) struct Chain {
 
 pub(crate) struct Queue {
     pub(super) ring: virtio_queue::Queue,
+    ram: &'static Ram,
     memory: &'static GuestMemoryMmap,
     /// How many more chains may be taken in this turn, so that no guest can keep a thread forever.
     budget: u16,
-    completed: bool,
+    /// How many chains have been completed in this turn.
+    completed: u16,
 }
 
 /// What a turn of work on a queue calls for.
@@ -47,12 +60,13 @@ pub(super) struct Turn {
 }
 
 impl Queue {
-    pub(super) fn new(size: u16, memory: &'static GuestMemoryMmap) -> Result<Self, Violation> {
+    pub(super) fn new(size: u16, ram: &'static Ram) -> Result<Self, Violation> {
         Ok(Self {
             ring: virtio_queue::Queue::new(size).map_err(|_| Violation::Ring)?,
-            memory,
+            ram,
+            memory: ram.guest(),
             budget: size,
-            completed: false,
+            completed: 0,
         })
     }
 
@@ -67,6 +81,28 @@ impl Queue {
         }
         self.budget -= u16::from(chain.is_some());
         Ok(chain)
+    }
+
+    /// Takes the next chain if `limiter` admits one more of `flow`.
+    pub(super) fn pop_within(
+        &mut self,
+        limiter: &mut Limiter,
+        flow: &Flow,
+    ) -> Result<Option<Chain>, Violation> {
+        let mut chain = self.pop()?;
+        if let Some(early) = chain.take_if(|_| !limiter.admits(flow)) {
+            self.put_back(early);
+        }
+        Ok(chain)
+    }
+
+    /// Ends this turn's work on the queue, and has another turn follow.
+    pub(super) fn ask_for_another_turn(&mut self) {
+        self.budget = 0;
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.ring.size().into()
     }
 
     fn take(&mut self) -> Result<Option<Chain>, Violation> {
@@ -93,28 +129,59 @@ impl Queue {
         ended.then_some(Some(chain)).ok_or(Violation::Chain)
     }
 
-    /// Returns the chain that was taken last, unused.
+    /// Returns the last chain that was taken and is not complete, unused.
     pub(super) fn put_back(&mut self, _chain: Chain) {
         self.ring.go_to_previous_position();
     }
 
     /// Hands a chain back to the guest, with `written` bytes of it filled.
     pub(super) fn complete(&mut self, chain: Chain, written: usize) -> Result<(), Violation> {
-        self.completed = true;
-        Ok((self.ring).add_used(self.memory, chain.head, written as u32)?)
+        self.complete_all([(chain, written)])
+    }
+
+    /// Hands back several, so that the guest sees all of them or none.
+    pub(super) fn complete_all(
+        &mut self,
+        chains: impl IntoIterator<Item = (Chain, usize)>,
+    ) -> Result<(), Violation> {
+        let used = |offset| GuestAddress(self.ring.used_ring().wrapping_add(offset));
+        let mut next = self.ring.next_used();
+        for (chain, written) in chains {
+            chain.writable.note_write(self.ram);
+            let place = u64::from(next.checked_rem(self.ring.size()).ok_or(Violation::Ring)?);
+            let entry = [chain.head.into(), written as u32].map(u32::to_le);
+            (self.memory).write_obj(entry, used(ENTRIES_OFFSET + USED_ENTRY_BYTES * place))?;
+            next = next.wrapping_add(1);
+            self.completed = self.completed.saturating_add(1);
+        }
+        (self.memory).store(next.to_le(), used(INDEX_OFFSET), Ordering::Release)?;
+        self.ring.set_next_used(next);
+        Ok(())
     }
 
     pub(super) fn end_turn(&mut self) -> Result<Turn, Violation> {
         let completed = std::mem::take(&mut self.completed);
         Ok(Turn {
-            interrupt: completed && self.ring.needs_notification(self.memory)?,
+            interrupt: completed > 0 && self.awaits_one_of_the_last(completed)?,
             unfinished: std::mem::replace(&mut self.budget, self.ring.max_size()) == 0,
         })
     }
 
+    /// Whether the guest asked to hear of one of the last `count` completions (section 2.7.7).
+    fn awaits_one_of_the_last(&self, count: u16) -> Result<bool, Violation> {
+        if !self.ring.event_idx_enabled() {
+            return Ok(true);
+        }
+        fence(Ordering::SeqCst);
+        let offset = ENTRIES_OFFSET + OFFERED_ENTRY_BYTES * u64::from(self.ring.size());
+        let at = GuestAddress(self.ring.avail_ring().wrapping_add(offset));
+        let awaited = u16::from_le(self.memory.load(at, Ordering::Relaxed)?);
+        Ok(self.ring.next_used().wrapping_sub(awaited).wrapping_sub(1) < count)
+    }
+
     /// Whether the guest has offered chains that have not been taken.
     pub(super) fn has_offers(&self) -> bool {
-        let offered = || (self.ring).avail_idx(self.memory, std::sync::atomic::Ordering::Acquire);
+        let offered = || (self.ring).avail_idx(self.memory, Ordering::Acquire);
         self.ring.ready() && offered().is_ok_and(|index| index.0 != self.ring.next_avail())
     }
 
@@ -124,7 +191,21 @@ impl Queue {
         sound.then_some(()).ok_or(Violation::Ring)
     }
 
+    pub(super) fn reset(&mut self) {
+        self.ring.reset();
+        self.completed = 0;
+    }
+
+    pub(super) fn ram(&self) -> &'static Ram {
+        self.ram
+    }
+
+    /// A device writes to its used ring all the time, so every save takes that for changed.
     pub(super) fn save(&self) -> SavedQueue {
+        if self.ring.ready() {
+            let bytes = ENTRIES_OFFSET + USED_ENTRY_BYTES * u64::from(self.ring.size() + 1);
+            (self.ram).note_write_at(GuestAddress(self.ring.used_ring()), bytes as usize);
+        }
         SavedQueue(self.ring.state())
     }
 
@@ -139,6 +220,12 @@ impl Queue {
 
 impl From<virtio_queue::Error> for Violation {
     fn from(_: virtio_queue::Error) -> Self {
+        Self::Ring
+    }
+}
+
+impl From<vm_memory::GuestMemoryError> for Violation {
+    fn from(_: vm_memory::GuestMemoryError) -> Self {
         Self::Ring
     }
 }

@@ -3,8 +3,13 @@ use proptest::prelude::*;
 use vm_memory::GuestAddress;
 
 use super::*;
+use crate::devices::limiter::{Limiter, Limits};
+use crate::devices::virtio::balloon::{Balloon, BalloonSpec};
+use crate::devices::virtio::block::{Block, Disk, DriveSpec};
 use crate::devices::virtio::driver::{Driver, NEXT, RAM_BYTES, SIZE, WRITE};
+use crate::devices::virtio::entropy::Entropy;
 use crate::devices::virtio::fs::Fs;
+use crate::devices::virtio::net::tests::net;
 use crate::devices::virtio::pmem::Pmem;
 use crate::devices::virtio::vsock::Vsock;
 
@@ -14,6 +19,27 @@ fn pmem() -> Pmem {
 
 fn fs() -> Fs {
     Fs::new(Server::new(Owner { uid: 7, gid: 8 }))
+}
+
+fn block() -> Block {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(1 << 20).unwrap();
+    let disk = Disk::open(file.path(), false).unwrap().into();
+    Block::new(&DriveSpec {
+        disk,
+        flushes: true,
+        asynchronous: false,
+        limits: Limits::default(),
+    })
+    .unwrap()
+}
+
+fn entropy() -> Entropy {
+    Entropy(Limiter::new(Limits::default()).unwrap())
+}
+
+fn balloon() -> Balloon {
+    Balloon::new(BalloonSpec::default()).unwrap()
 }
 
 fn is_rung(device: &dyn Transport) -> bool {
@@ -89,11 +115,11 @@ fn bad_chains_are_named() {
 #[test]
 fn a_paused_device_leaves_its_queues_alone() {
     let mut driver = Driver::new(pmem());
-    driver.device.set_paused(true);
+    driver.device.pause().unwrap();
     driver.offer(0, &[], &[4]);
     driver.device.process().unwrap();
     assert_eq!(driver.take(0), None);
-    driver.device.set_paused(false);
+    driver.device.resume();
     driver.device.process().unwrap();
     assert!(driver.take(0).is_some());
 }
@@ -123,6 +149,10 @@ fn every_device_survives_a_snapshot() {
     survives_a_snapshot(pmem, 0);
     survives_a_snapshot(fs, 1);
     survives_a_snapshot(|| Vsock::new(None).unwrap(), 1);
+    survives_a_snapshot(block, 0);
+    survives_a_snapshot(entropy, 0);
+    survives_a_snapshot(balloon, 1);
+    survives_a_snapshot(|| net().0, 1);
 }
 
 #[test]
@@ -131,7 +161,7 @@ fn another_devices_state_or_another_image_is_refused() {
     let refusal = |device: &dyn Transport| device.restore(&saved).unwrap_err().to_string();
     assert!(refusal(&Driver::cold(fs()).device).contains("virtio-pmem"));
     let larger = Pmem::new(GuestAddress(1 << 32), 4 << 20);
-    assert!(refusal(&Driver::cold(larger).device).contains("root image"));
+    assert!(refusal(&Driver::cold(larger).device).contains("pmem image"));
 }
 
 /// Whatever came before, a reset gives a device that works.
@@ -169,6 +199,10 @@ proptest! {
     ) {
         recovers(pmem(), 0, &writes, &descriptors);
         recovers(fs(), 1, &writes, &descriptors);
+        recovers(block(), 0, &writes, &descriptors);
+        recovers(entropy(), 0, &writes, &descriptors);
+        (0..3).for_each(|queue| recovers(balloon(), queue, &writes, &descriptors));
+        (0..2).for_each(|queue| recovers(net().0, queue, &writes, &descriptors));
         recovers(Vsock::new(None).unwrap(), 1, &writes, &descriptors);
     }
 }

@@ -11,6 +11,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown, sendmsg, shutdown};
 use serde::{Deserialize, Serialize};
 
 use super::credit::{Credit, WINDOW_BYTES};
+use super::exchange::welcome;
 use super::packet::{
     HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, NEITHER, NO_RECEIVE, NO_SEND, Ports, op,
 };
@@ -22,6 +23,8 @@ enum Phase {
     /// The request has yet to be sent.
     New,
     Requested,
+    /// The guest has asked for it, and is owed a response.
+    Accepted,
     Open,
     /// The guest is owed a reset.
     Refused,
@@ -56,6 +59,8 @@ pub(super) struct Connection {
     /// Whether the host has been given the end of the guest's stream.
     ended: bool,
     watches_room: bool,
+    /// Whether the host's end waits for a line that says that the guest has accepted.
+    pub(super) expects_welcome: bool,
 }
 
 impl Progress {
@@ -70,6 +75,14 @@ impl Progress {
             announced_shutdown: 0,
             credit_op: None,
         }
+    }
+
+    /// For a connection that the guest has asked for with `request`.
+    pub(super) fn accepted(ports: Ports, request: &Header) -> Self {
+        let mut progress = Self::new(ports);
+        progress.phase = Phase::Accepted;
+        progress.credit.learn(request);
+        progress
     }
 }
 
@@ -87,6 +100,7 @@ impl Connection {
             hangup: EventFlags::empty(),
             ended: false,
             watches_room: false,
+            expects_welcome: false,
         }
     }
 
@@ -114,7 +128,7 @@ impl Connection {
         if wanted != self.watches_room {
             let mut interest = Self::INTEREST;
             interest.set(EventFlags::OUT, wanted);
-            let data = EventData::new_u64(self.progress.ports.host.into());
+            let data = EventData::new_u64(self.progress.ports.key());
             self.watches_room ^= epoll::modify(events, &self.socket, data, interest).is_ok();
         }
     }
@@ -134,7 +148,11 @@ impl Connection {
         }
         match (progress.phase, header.op.get()) {
             (Phase::Closed, _) | (_, op::RESET) => progress.phase = Phase::Closed,
-            (Phase::Requested, op::RESPONSE) => progress.phase = Phase::Open,
+            (Phase::Requested, op::RESPONSE) => {
+                let port = progress.ports.host;
+                let is_deaf = self.expects_welcome && welcome(self.socket.as_fd(), port).is_err();
+                progress.phase = if is_deaf { Phase::Refused } else { Phase::Open };
+            }
             (Phase::Open, op::DATA) => return self.forward(packet, header.len.get() as usize),
             (Phase::Open, op::CREDIT_UPDATE) => {}
             (Phase::Open, op::CREDIT_REQUEST) => progress.credit_op = Some(op::CREDIT_UPDATE),
@@ -219,6 +237,7 @@ impl Connection {
         let progress = &self.progress;
         match progress.phase {
             Phase::New => Some(op::REQUEST),
+            Phase::Accepted => Some(op::RESPONSE),
             Phase::Refused => Some(op::RESET),
             Phase::Requested | Phase::Closed => None,
             Phase::Open if self.has_input() && progress.credit.available() > 0 => Some(op::DATA),
@@ -244,6 +263,7 @@ impl Connection {
         match header.op.get() {
             op::DATA => header.len = (self.read_input(buffer)? as u32).into(),
             op::REQUEST => self.progress.phase = Phase::Requested,
+            op::RESPONSE => self.progress.phase = Phase::Open,
             op::RESET => self.progress.phase = Phase::Closed,
             op::SHUTDOWN => {
                 header.flags = self.shutdown().into();

@@ -1,33 +1,39 @@
 //! virtio-vsock (virtio 1.2, section 5.10): streams between a guest's ports and host sockets.
 //!
-//! The host opens every connection, by handing the device one end of a socket pair, so a monitor
-//! never creates a socket. One connection can be *kept*: a snapshot saves its ports and credit,
+//! A sandbox's owner opens every connection, by handing the device one end of a socket pair, so its
+//! monitor never creates a socket. Other machines have an [`Exchange`] of Unix sockets.
+//!
+//! One connection can be *kept*: a snapshot saves its ports and credit,
 //! and each copy carries on with a socket of its own and no handshake. A copy resets the others.
 //!
-//! Nothing listens in a guest that is still booting, so connections wait for its first packet.
+//! Nothing listens in a sandbox that is still booting, so connections wait for its first packet.
 
 mod connection;
 mod credit;
+mod exchange;
 mod packet;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
-};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::IntoBytes;
 
 use self::connection::{Connection, Progress};
+pub use self::exchange::Exchange;
+use self::exchange::Lobby;
 use self::packet::{GUEST_CID, HEADER_BYTES, Header, Ports, STREAM, op};
 use super::buffers::Buffers;
-use super::{Device, Queue, Violation};
+use super::{Device, Queue, Violation, Work};
+use crate::devices::meter::Meter;
+use crate::devices::timer::Timer;
 use crate::error::{Context, Error, Result};
 
 /// The most connections that are open at once.
@@ -35,32 +41,38 @@ const MAX_CONNECTIONS: usize = 1024;
 /// Resets pile up only when the guest takes no packets, and beyond this they are dropped.
 const MAX_PENDING_RESETS: usize = 2 * MAX_CONNECTIONS;
 const FIRST_HOST_PORT: u32 = 1 << 30;
-/// The event data of the timer. That of a socket is its host port.
-const TIMER: u64 = u64::MAX;
+/// The event data of the timer and the lobby. That of a socket is the key of its ports.
+const TIMER: u64 = Ports {
+    host: Ports::ANY,
+    guest: 0,
+}
+.key();
+const LOBBY: u64 = TIMER + 1;
 const NO_TIME: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 0,
 };
 /// How long a stalled connection waits before it asks the guest for its progress.
-const STALL_POLL: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 20_000_000,
-};
+const STALL_POLL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Vsock {
-    /// By host port.
-    connections: BTreeMap<u32, Connection>,
+    cid: u64,
+    /// By the key of their ports.
+    connections: BTreeMap<u64, Connection>,
+    /// How many have been added since the last turn.
+    opened: u64,
     resets: VecDeque<Ports>,
     next_port: u32,
     /// The connection that was served last, so that they take turns.
-    last_served: u32,
+    last_served: u64,
     /// Watches the sockets and the timer.
     events: OwnedFd,
-    timer: OwnedFd,
+    timer: Timer,
     timer_armed: bool,
     guest_has_spoken: bool,
     /// The socket for the connection that a snapshot kept.
     heir: Option<OwnedFd>,
+    lobby: Option<Lobby>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,11 +85,13 @@ pub(crate) struct VsockState {
 impl Vsock {
     pub(crate) fn new(heir: Option<OwnedFd>) -> io::Result<Self> {
         let events = epoll::create(CreateFlags::CLOEXEC)?;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        let timer = Timer::new()?;
         let expiry = EventFlags::IN | EventFlags::ET;
         epoll::add(&events, &timer, EventData::new_u64(TIMER), expiry)?;
         Ok(Self {
+            cid: GUEST_CID,
             connections: BTreeMap::new(),
+            opened: 0,
             resets: VecDeque::new(),
             next_port: FIRST_HOST_PORT,
             last_served: 0,
@@ -86,42 +100,58 @@ impl Vsock {
             timer_armed: false,
             guest_has_spoken: false,
             heir,
+            lobby: None,
         })
     }
 
-    /// Becomes readable when the host's side has work.
-    pub(crate) fn events(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+    /// For the guest with the address `cid`, whose connections go through `exchange`.
+    pub(crate) fn with_exchange(cid: u32, exchange: Arc<Exchange>) -> io::Result<Self> {
+        let (device, lobby) = (Self::new(None)?, Lobby::new(exchange)?);
+        epoll::add(
+            &device.events,
+            &lobby,
+            EventData::new_u64(LOBBY),
+            EventFlags::IN | EventFlags::ET,
+        )?;
+        Ok(Self {
+            cid: cid.into(),
+            guest_has_spoken: true,
+            lobby: Some(lobby),
+            ..device
+        })
     }
 
     /// Connects `socket` to a `port` of the guest. If the guest refuses, the socket is closed.
     pub(crate) fn connect(&mut self, port: u32, socket: OwnedFd, keep: bool) -> io::Result<()> {
+        let ports = loop {
+            let (host, guest) = (self.next_port % FIRST_HOST_PORT + FIRST_HOST_PORT, port);
+            self.next_port = host + 1;
+            if !self.connections.contains_key(&Ports { host, guest }.key()) {
+                break Ports { host, guest };
+            }
+        };
+        self.add(socket, Progress::new(ports), keep)
+    }
+
+    fn add(&mut self, socket: OwnedFd, progress: Progress, kept: bool) -> io::Result<()> {
         if self.connections.len() >= MAX_CONNECTIONS {
             let limit = format!("a sandbox has at most {MAX_CONNECTIONS} connections");
             return Err(io::Error::other(limit));
         }
-        let host = loop {
-            let candidate = self.next_port;
-            self.next_port = candidate.wrapping_add(1) % FIRST_HOST_PORT + FIRST_HOST_PORT;
-            if !self.connections.contains_key(&candidate) {
-                break candidate;
-            }
-        };
-        if keep {
-            (self.connections.values_mut()).for_each(|connection| connection.kept = false);
-        }
-        self.add(socket, Progress::new(Ports { host, guest: port }), keep)
-    }
-
-    fn add(&mut self, socket: OwnedFd, progress: Progress, kept: bool) -> io::Result<()> {
-        let port = progress.ports.host;
+        let key = progress.ports.key();
         epoll::add(
             &self.events,
             &socket,
-            EventData::new_u64(port.into()),
+            EventData::new_u64(key),
             Connection::INTEREST,
         )?;
-        (self.connections).insert(port, Connection::new(socket, progress, kept));
+        if kept {
+            (self.connections.values_mut()).for_each(|connection| connection.kept = false);
+        }
+        let mut connection = Connection::new(socket, progress, kept);
+        connection.expects_welcome = self.lobby.is_some();
+        self.connections.insert(key, connection);
+        self.opened += 1;
         Ok(())
     }
 
@@ -133,9 +163,14 @@ impl Vsock {
                     self.timer_armed = false;
                     let stalled = self.connections.values_mut().filter(|c| c.is_stalled());
                     stalled.for_each(Connection::ask_for_credit);
-                } else if let Some(connection) =
-                    self.connections.get_mut(&(event.data.u64() as u32))
-                {
+                } else if event.data.u64() == LOBBY {
+                    for (port, socket) in
+                        self.lobby.as_mut().map(Lobby::callers).unwrap_or_default()
+                    {
+                        // If there is no room, the caller finds its socket closed.
+                        let _ = self.connect(port, socket, false);
+                    }
+                } else if let Some(connection) = self.connections.get_mut(&event.data.u64()) {
                     connection.on_socket(event.flags);
                 }
             }
@@ -145,24 +180,37 @@ impl Vsock {
         }
     }
 
-    fn take_from_guest(&mut self, packet: &Buffers) -> std::result::Result<(), Violation> {
+    fn take_from_guest(&mut self, packet: &Buffers, meter: &Meter) -> Work {
         let mut header = Header::default();
         packet.read_at(0, header.as_mut_bytes())?;
         self.guest_has_spoken = true;
-        let Some(ports) = header.ports() else {
+        let Some(ports) = header.ports(self.cid) else {
             return Ok(());
         };
-        match self.connections.get_mut(&ports.host) {
-            Some(connection) if connection.progress.ports == ports && header.kind == STREAM => {
-                connection.on_packet(&header, packet)?;
-            }
-            _ if header.op == op::RESET || self.resets.len() >= MAX_PENDING_RESETS => {}
-            _ => self.resets.push_back(ports),
+        meter.from_guest.count(Some(header.len.get() as usize));
+        let is_taken = header.kind == STREAM
+            && match self.connections.get_mut(&ports.key()) {
+                Some(connection) => connection.on_packet(&header, packet).map(|()| true)?,
+                None => header.op == op::REQUEST && self.accept(ports, &header),
+            };
+        if !is_taken && header.op != op::RESET && self.resets.len() < MAX_PENDING_RESETS {
+            self.resets.push_back(ports);
         }
         Ok(())
     }
 
-    fn give_to_guest(&mut self, queue: &mut Queue) -> std::result::Result<(), Violation> {
+    /// Connects the guest to whoever listens for that port on the host, if anybody does.
+    fn accept(&mut self, ports: Ports, request: &Header) -> bool {
+        let has_room = self.connections.len() < MAX_CONNECTIONS && ports.host != Ports::ANY;
+        let lobby = self.lobby.as_ref().filter(|_| has_room);
+        let socket = lobby.and_then(|lobby| lobby.exchange.dial(ports.host).ok());
+        socket.is_some_and(|it| {
+            self.add(it, Progress::accepted(ports, request), false)
+                .is_ok()
+        })
+    }
+
+    fn give_to_guest(&mut self, queue: &mut Queue, meter: &Meter) -> Work {
         while !self.resets.is_empty() || self.next_sender().is_some() {
             let Some(chain) = queue.pop()? else { break };
             if chain.writable.len() <= HEADER_BYTES {
@@ -170,15 +218,15 @@ impl Vsock {
             }
             let header = match self.resets.pop_front() {
                 Some(ports) => Some(Header::to_guest(ports, op::RESET)),
-                None => self.next_sender().and_then(|port| {
-                    self.last_served = port;
-                    self.connections
-                        .get_mut(&port)?
-                        .next_packet(&chain.writable)
+                None => self.next_sender().and_then(|key| {
+                    self.last_served = key;
+                    self.connections.get_mut(&key)?.next_packet(&chain.writable)
                 }),
             };
             match header {
-                Some(header) => {
+                Some(mut header) => {
+                    header.dst_cid = self.cid.into();
+                    meter.to_guest.count(Some(header.len.get() as usize));
                     chain.writable.write_at(0, header.as_bytes())?;
                     queue.complete(chain, HEADER_BYTES + header.len.get() as usize)?;
                 }
@@ -188,10 +236,10 @@ impl Vsock {
         Ok(())
     }
 
-    fn next_sender(&self) -> Option<u32> {
+    fn next_sender(&self) -> Option<u64> {
         let after = self.connections.range(self.last_served.saturating_add(1)..);
         let mut in_turn = after.chain(self.connections.range(..=self.last_served));
-        in_turn.find_map(|(port, connection)| connection.next_op().map(|_| *port))
+        in_turn.find_map(|(key, connection)| connection.next_op().map(|_| *key))
     }
 }
 
@@ -205,34 +253,39 @@ impl Device for Vsock {
     type State = VsockState;
 
     fn config(&self) -> Vec<u8> {
-        GUEST_CID.to_le_bytes().to_vec()
+        self.cid.to_le_bytes().to_vec()
     }
 
-    fn process(&mut self, queues: &mut [Queue]) -> std::result::Result<(), Violation> {
+    fn host_events(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.events.as_fd()]
+    }
+
+    fn process(&mut self, queues: &mut [Queue], meter: &Meter) -> Work {
         let [to_guest, from_guest, ..] = queues else {
             return Err(Violation::Ring);
         };
         while let Some(chain) = from_guest.pop()? {
-            self.take_from_guest(&chain.readable)?;
+            self.take_from_guest(&chain.readable, meter)?;
             from_guest.complete(chain, 0)?;
         }
         self.poll_host();
         if self.guest_has_spoken {
-            self.give_to_guest(to_guest)?;
+            self.give_to_guest(to_guest, meter)?;
         }
 
+        let before = self.connections.len();
         self.connections
             .retain(|_, connection| !connection.is_finished());
+        if self.opened > 0 || self.connections.len() < before {
+            meter.opened.add(std::mem::take(&mut self.opened));
+            meter.closed.add((before - self.connections.len()) as u64);
+        }
         for connection in self.connections.values_mut() {
             connection.watch_for_room(self.events.as_fd());
         }
         if !self.timer_armed && self.connections.values().any(Connection::is_stalled) {
-            let once = Itimerspec {
-                it_interval: NO_TIME,
-                it_value: STALL_POLL,
-            };
-            self.timer_armed =
-                timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).is_ok();
+            self.timer.set(STALL_POLL);
+            self.timer_armed = true;
         }
         Ok(())
     }

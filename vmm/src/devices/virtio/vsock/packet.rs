@@ -5,6 +5,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(super) const HOST_CID: u64 = 2;
+/// The address of a sandbox.
 pub(super) const GUEST_CID: u64 = 3;
 pub(super) const STREAM: u16 = 1;
 pub(super) const HEADER_BYTES: usize = size_of::<Header>();
@@ -31,6 +32,16 @@ pub(super) const NEITHER: u32 = NO_RECEIVE | NO_SEND;
 pub(super) struct Ports {
     pub(super) host: u32,
     pub(super) guest: u32,
+}
+
+impl Ports {
+    /// Stands for any port in a guest, so no connection has it.
+    pub(super) const ANY: u32 = u32::MAX;
+
+    /// Both in one number, which sorts as they do.
+    pub(super) const fn key(self) -> u64 {
+        (self.host as u64) << u32::BITS | self.guest as u64
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
@@ -61,9 +72,9 @@ impl Header {
         }
     }
 
-    /// The connection of a packet from the guest, unless it is addressed to some other machine.
-    pub(super) fn ports(&self) -> Option<Ports> {
-        (self.src_cid == GUEST_CID && self.dst_cid == HOST_CID).then_some(Ports {
+    /// The connection of a packet from the guest `cid`, unless it is addressed to some other machine.
+    pub(super) fn ports(&self, cid: u64) -> Option<Ports> {
+        (self.src_cid == cid && self.dst_cid == HOST_CID).then_some(Ports {
             host: self.dst_port.get(),
             guest: self.src_port.get(),
         })

@@ -9,6 +9,7 @@ use super::credit::WINDOW_BYTES;
 use super::packet::{HOST_CID, NEITHER, NO_SEND};
 use super::*;
 use crate::devices::virtio::driver::Driver;
+use crate::devices::virtio::mmio::Transport;
 
 const TO_GUEST: usize = 0;
 const FROM_GUEST: usize = 1;
@@ -174,7 +175,7 @@ fn small_packets_stop_short_of_the_guests_limit_and_then_ask_for_credit() {
         let events = guest
             .driver
             .device
-            .with(|vsock| vsock.events().try_clone_to_owned())
+            .with(|vsock| vsock.events.as_fd().try_clone_to_owned())
             .unwrap();
         let mut watched = [rustix::event::PollFd::new(
             &events,
