@@ -5,7 +5,7 @@
 # make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
 
 PREFIX ?= /usr/local
-PROGRAMS := keiki keiki-launcher
+PROGRAMS := keiki keiki-launcher keiki-vmm keiki-jailer
 
 # Set here so that no setting of Cargo's can put the programs elsewhere.
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
