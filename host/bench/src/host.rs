@@ -72,6 +72,15 @@ pub(crate) fn available_mib() -> f64 {
     number("/proc/meminfo", "MemAvailable").unwrap_or(0) as f64 / 1024.0
 }
 
+/// What a monitor has resident, apart from the mappings that are large enough to be its guest's.
+pub(crate) fn own_mib(pid: i32) -> Result<f64> {
+    const GUESTS_KIB: u64 = 16 << 10;
+    let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).cannot("read a monitor's memory map")?;
+    let column = |name: &'static str| maps.lines().filter_map(move |line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
+    let own = column("Size:").zip(column("Rss:")).filter(|(size, _)| *size < GUESTS_KIB);
+    Ok(own.map(|(_, resident)| resident).sum::<u64>() as f64 / 1024.0)
+}
+
 /// How often the threads of a process have gone to sleep.
 pub(crate) fn sleeps(pid: i32) -> u64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task"))
@@ -140,6 +149,7 @@ pub(crate) fn describe(field: &Field<'_>) -> Result<Value> {
         "sha256": {
             "keiki": sha256_file(&settings.keiki)?,
             "keiki-launcher": sha256_file(&keiki_sandbox::find_launcher()?)?,
+            "keiki-vmm": hash(&settings.keiki_vmm())?,
             "kernel": sha256_file(&files.kernel)?,
             "image": settings.template.image_sha256(),
             "firecracker": hash(&settings.firecracker)?,

@@ -54,7 +54,7 @@ pub(crate) fn clone(field: &Field<'_>) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-fn first_results(
+pub(crate) fn first_results(
     field: &Field<'_>,
     measure: Measure,
     contenders: &[Box<dyn Contender + '_>],

@@ -1,17 +1,18 @@
-//! Measures boot, clone, exec and density, for keiki and for other monitors in the same run.
+//! Measures boot, clone, exec, density and devices, for keiki and for other monitors in the same run.
 //!
 //! Every monitor runs the same kernel, image and init, is spoken to by the same code, and takes its
 //! turn for each sample, so that a change in the host's load falls on all alike. Every sample checks
 //! the guest's answer. `docs/performance.md` defines each measure.
 
-#![forbid(unsafe_code)]
-
+mod api;
+mod block;
 mod contenders;
 mod density;
 mod error;
 mod host;
 mod latency;
 mod load;
+mod network;
 mod report;
 mod sample;
 mod settings;
@@ -40,8 +41,11 @@ pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
         samples.extend(match suite {
             Suite::Boot => latency::boot(&field)?,
             Suite::Clone => [latency::clone(&field)?, load::measure(&field)?].concat(),
-            Suite::Exec => [latency::exec(&field)?, transfer::measure(&field)?].concat(),
+            Suite::Exec => [latency::exec(&field)?, transfer::over_vsock(&field)?].concat(),
             Suite::Density => density::measure(&field)?,
+            Suite::Api => api::measure(&field)?,
+            Suite::Block => block::measure(&field)?,
+            Suite::Network => network::measure(&field)?,
         });
     }
     build.step("hashing what was measured");

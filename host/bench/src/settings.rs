@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use keiki_sandbox::{Home, Job, Machine, Output, Prefetch, Program, Template, printable};
 
+use crate::contenders::{FIRECRACKER, KEIKI_VMM, Monitor};
 use crate::{Error, Result};
 
 /// A group of measures.
@@ -18,6 +19,19 @@ pub enum Suite {
     Exec,
     /// Memory, start times and wake-ups with many clones alive.
     Density,
+    /// Boot, snapshot load and the monitor's own memory, through Firecracker's API.
+    Api,
+    /// A drive's throughput, through that API.
+    Block,
+    /// A network interface's throughput, through that API.
+    Network,
+}
+
+impl Suite {
+    /// Whether it measures `keiki-vmm`, and not sandboxes.
+    pub(crate) fn uses_the_api(self) -> bool {
+        matches!(self, Self::Api | Self::Block | Self::Network)
+    }
 }
 
 impl FromStr for Suite {
@@ -29,7 +43,10 @@ impl FromStr for Suite {
             "clone" => Self::Clone,
             "exec" => Self::Exec,
             "density" => Self::Density,
-            _ => return Err("expected boot, clone, exec or density"),
+            "api" => Self::Api,
+            "block" => Self::Block,
+            "network" => Self::Network,
+            _ => return Err("expected boot, clone, exec, density, api, block or network"),
         })
     }
 }
@@ -134,7 +151,7 @@ pub struct Settings {
     pub owns_emulated_host: bool,
     /// Whether keiki maps its working set ahead.
     pub prefetch: Prefetch,
-    /// The `keiki` program, to measure as a whole.
+    /// The `keiki` program, to measure as a whole. `keiki-vmm` is beside it.
     pub keiki: PathBuf,
     /// A Firecracker binary to compare with.
     pub firecracker: Option<PathBuf>,
@@ -146,6 +163,17 @@ impl Settings {
     /// Whether keiki's snapshot is kept hot, which would undo a cold cache or a lack of prefetch.
     pub(crate) fn is_hot(&self) -> bool {
         self.prefetch == Prefetch::On && !self.cold_cache
+    }
+
+    /// The `keiki-vmm` program, if a suite needs it.
+    pub(crate) fn keiki_vmm(&self) -> Option<PathBuf> {
+        (self.suites.iter().any(|it| it.uses_the_api())).then(|| self.keiki.with_file_name(KEIKI_VMM))
+    }
+
+    /// The programs that serve Firecracker's API.
+    pub(crate) fn api_monitors(&self) -> Vec<Monitor> {
+        let programs = [(KEIKI_VMM, self.keiki_vmm()), (FIRECRACKER, self.firecracker.clone())];
+        programs.into_iter().filter_map(|(name, program)| Some((name, program?))).collect()
     }
 
     pub(crate) fn workload(&self) -> Workload {

@@ -32,7 +32,7 @@ enum Switch {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// One or more of boot, clone, exec and density
+    /// For sandboxes: boot, clone, exec, density. For keiki-vmm: api, block, network
     #[arg(required = true, value_name = "SUITE")]
     suites: Vec<Suite>,
     /// Where to write samples.json, samples.csv and report.html

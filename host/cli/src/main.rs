@@ -44,7 +44,7 @@ enum Command {
     /// Build, list and remove templates
     #[command(subcommand)]
     Template(template::Command),
-    /// Measure boot, clone, exec and density, beside other monitors
+    /// Measure speed and density, beside other monitors
     Bench(Box<bench::Args>),
     /// Say what this host has and lacks, and how to mend it
     Doctor,

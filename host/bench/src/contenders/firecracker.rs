@@ -1,4 +1,5 @@
-//! A user's Firecracker binary, without its jailer, set up for speed as its documentation advises.
+//! A monitor with Firecracker's API: a user's Firecracker binary, or `keiki-vmm`. It runs without a
+//! jailer, and is set up for speed as Firecracker's documentation advises.
 //!
 //! It boots from a configuration file, which saves its API's round trips. Its snapshot is stored
 //! beside keiki's, is mapped from the file, and is loaded and resumed by one request. Nothing here
@@ -19,7 +20,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::process::{PeerGuest, Process, absolute, new_directory, stage};
-use super::{Contender, FIRECRACKER, Guest};
+use super::{Contender, Guest};
 use crate::error::Context;
 use crate::sample::now;
 use crate::{Error, Result, Settings};
@@ -30,7 +31,11 @@ const VSOCK: &str = "vsock";
 /// Firecracker binds its socket a moment before it listens.
 const CONNECT_TRIES: usize = 100_000;
 
-pub(super) struct Firecracker<'a> {
+/// A monitor's name, and its program.
+pub(crate) type Monitor = (&'static str, PathBuf);
+
+pub(crate) struct Firecracker<'a> {
+    name: &'static str,
     settings: &'a Settings,
     program: PathBuf,
     kernel: PathBuf,
@@ -43,27 +48,32 @@ pub(super) struct Firecracker<'a> {
 }
 
 impl<'a> Firecracker<'a> {
-    pub(super) fn booting(
+    /// The keys of `more` replace those of the usual configuration.
+    pub(crate) fn booting(
         settings: &'a Settings,
-        program: &Path,
+        (name, program): Monitor,
         machine: &Machine,
-        will_be_saved: bool,
+        more: &Value,
     ) -> Result<Self> {
         let files = settings.template.boot_files(machine)?;
         let (staged, initramfs) = stage(&files.initramfs)?;
         let kernel = absolute(&files.kernel)?;
-        let config = json!({
+        let mut config = json!({
             "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": files.command_line},
-            "machine-config": {"vcpu_count": machine.cpus, "mem_size_mib": machine.memory_bytes >> 20, "track_dirty_pages": will_be_saved},
+            "machine-config": size(machine, false),
             "drives": [],
             "pmem": [{"id": "root", "path_on_host": settings.template.image(), "read_only": true}],
             "vsock": {"guest_cid": 3, "uds_path": VSOCK},
         });
+        if let Some((usual, more)) = config.as_object_mut().zip(more.as_object()) {
+            usual.extend(more.clone());
+        }
         fs::write(staged.path().join("config"), config.to_string())
             .cannot("write Firecracker's configuration")?;
         Ok(Self {
+            name,
             settings,
-            program: absolute(program)?,
+            program: absolute(&program)?,
             kernel,
             staged,
             snapshot: None,
@@ -71,33 +81,35 @@ impl<'a> Firecracker<'a> {
         })
     }
 
-    /// Makes Firecracker's counterpart of keiki's `warm` snapshot, unless that has been done.
-    pub(super) fn cloning(
+    /// Makes the monitor's counterpart of keiki's `warm` snapshot, unless that has been done.
+    pub(crate) fn cloning(
         settings: &'a Settings,
-        program: &Path,
+        monitor: Monitor,
         warm: &Snapshot,
         build: &Build<'_>,
     ) -> Result<Self> {
-        let mut this = Self::booting(settings, program, &settings.machine, true)?;
+        let tracked = json!({"machine-config": size(&settings.machine, true)});
+        let mut this = Self::booting(settings, monitor, &settings.machine, &tracked)?;
         // With keiki's name in front, it is removed when that is.
         let ours = warm.directory().file_name().unwrap_or_default().display();
         let name = format!(
-            "{ours}-firecracker-{}",
-            fingerprint([&*sha256_file(program)?])
+            "{ours}-{}-{}",
+            this.name,
+            fingerprint([&*sha256_file(&this.program)?])
         );
         let store = warm.directory().parent().unwrap_or(settings.home.path());
         this.snapshot = Some(cache::get_or_build(store, &name, build, |shop| {
-            build.step("warming the template under Firecracker");
+            build.step(&format!("warming the template under {}", this.name));
             let mut guest = this.boot(&["--api-sock", API])?;
             guest.peer.warm()?;
             let api =
                 UnixStream::connect(guest.process.path(API)).cannot("reach Firecracker's API")?;
-            request(&api, "PATCH /vm", &json!({"state": "Paused"}))?;
+            request(this.name, &api, "PATCH /vm", &json!({"state": "Paused"}))?;
             // A machine's first such snapshot is whole, and leaves out the pages never touched.
             let (state, memory) = (shop.output.join("state"), shop.output.join("memory"));
             let body =
                 json!({"snapshot_type": "Diff", "snapshot_path": state, "mem_file_path": memory});
-            request(&api, "PUT /snapshot/create", &body)
+            request(this.name, &api, "PUT /snapshot/create", &body)
         })?);
         Ok(this)
     }
@@ -123,7 +135,7 @@ impl<'a> Firecracker<'a> {
         command
             .arg("--config-file")
             .arg(self.staged.path().join("config"));
-        let process = Process::spawn(FIRECRACKER, &mut command, directory)?;
+        let process = Process::spawn(self.name, &mut command, directory)?;
         process.wait_for(&ready)?;
         self.greet(process, Vec::new())
     }
@@ -141,7 +153,7 @@ impl<'a> Firecracker<'a> {
         let watch = inotify::add_watch(&watcher, directory.path(), WatchFlags::CREATE)
             .cannot("use inotify")?;
         let process = Process::spawn(
-            FIRECRACKER,
+            self.name,
             &mut self.command(&["--api-sock", API]),
             directory,
         )?;
@@ -166,7 +178,7 @@ impl<'a> Firecracker<'a> {
 
         let memory = json!({"backend_type": "File", "backend_path": snapshot.join("memory")});
         let body = json!({"snapshot_path": snapshot.join("state"), "mem_backend": memory, "resume_vm": true});
-        request(&api, "PUT /snapshot/load", &body)?;
+        request(self.name, &api, "PUT /snapshot/load", &body)?;
         self.greet(process, vec![started, ("load", now())])
     }
 
@@ -182,7 +194,7 @@ impl<'a> Firecracker<'a> {
 
 impl Contender for Firecracker<'_> {
     fn name(&self) -> &'static str {
-        FIRECRACKER
+        self.name
     }
 
     fn start(&self) -> Result<Box<dyn Guest + '_>> {
@@ -195,6 +207,10 @@ impl Contender for Firecracker<'_> {
     fn files(&self) -> PathBuf {
         self.snapshot.as_ref().unwrap_or(&self.kernel).clone()
     }
+}
+
+fn size(machine: &Machine, will_be_saved: bool) -> Value {
+    json!({"vcpu_count": machine.cpus, "mem_size_mib": machine.memory_bytes >> 20, "track_dirty_pages": will_be_saved})
 }
 
 fn dial(process: &Process, port: u32) -> Result<UnixStream> {
@@ -213,7 +229,7 @@ fn dial(process: &Process, port: u32) -> Result<UnixStream> {
 }
 
 /// Makes one call that should be answered with no content.
-fn request(mut api: &UnixStream, call: &str, body: &Value) -> Result<()> {
+fn request(monitor: &'static str, mut api: &UnixStream, call: &str, body: &Value) -> Result<()> {
     let body = body.to_string();
     let message = format!(
         "{call} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
@@ -227,7 +243,7 @@ fn request(mut api: &UnixStream, call: &str, body: &Value) -> Result<()> {
         return Ok(());
     }
     Err(Error::Peer {
-        monitor: FIRECRACKER,
+        monitor,
         problem: format!("refused {call}: {}", keiki_sandbox::printable(answer)),
     })
 }

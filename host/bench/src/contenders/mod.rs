@@ -9,8 +9,9 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use keiki_sandbox::{Build, Job, Output, Snapshot};
+use serde_json::json;
 
-use self::firecracker::Firecracker;
+pub(crate) use self::firecracker::{Firecracker, Monitor};
 use self::keiki::Keiki;
 pub(crate) use self::process::new_directory;
 use self::qemu::Qemu;
@@ -18,6 +19,7 @@ use crate::sample::{Counts, Mark, Measure, Sample, now};
 use crate::{Result, Settings, Suite, Workload, host};
 
 pub(crate) const KEIKI: &str = "keiki";
+pub(crate) const KEIKI_VMM: &str = "keiki-vmm";
 pub(crate) const FIRECRACKER: &str = "firecracker";
 
 /// One way of getting a guest under one monitor.
@@ -42,7 +44,7 @@ pub(crate) trait Guest {
 pub(crate) struct Field<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) build: &'a Build<'a>,
-    /// keiki's warm snapshot, unless only boot is measured.
+    /// keiki's warm snapshot, if sandboxes are cloned.
     pub(crate) snapshot: Option<Snapshot>,
     /// What keeping it hot has cost.
     pub(crate) hot_mib: Option<f64>,
@@ -69,16 +71,16 @@ impl<'a> Field<'a> {
             if let Some(program) = &settings.firecracker {
                 field.booters.push(Box::new(Firecracker::booting(
                     settings,
-                    program,
+                    (FIRECRACKER, program.clone()),
                     &settings.boot_machine,
-                    false,
+                    &json!({}),
                 )?));
             }
             if let Some(program) = &settings.qemu {
                 field.booters.push(Box::new(Qemu::new(settings, program)?));
             }
         }
-        if settings.suites.iter().any(|suite| *suite != Suite::Boot) {
+        if settings.suites.iter().any(|suite| *suite != Suite::Boot && !suite.uses_the_api()) {
             let snapshot = settings.template.warm(&settings.machine, build)?;
             if settings.is_hot() {
                 let before = host::available_mib();
@@ -91,7 +93,7 @@ impl<'a> Field<'a> {
             }));
             if let Some(program) = &settings.firecracker {
                 field.cloners.push(Box::new(Firecracker::cloning(
-                    settings, program, &snapshot, build,
+                    settings, (FIRECRACKER, program.clone()), &snapshot, build,
                 )?));
             }
             field.snapshot = Some(snapshot);
