@@ -11,6 +11,7 @@ use crate::program::{KEIKI, assert_refused, run};
 crate::tests![
     every_suite_reports_its_measures,
     a_users_workload_is_checked_at_a_set_rate,
+    the_suites_of_the_api_report_their_measures,
 ];
 
 fn bench(args: &str, output: &tempfile::TempDir) -> Command {
@@ -74,4 +75,29 @@ fn a_users_workload_is_checked_at_a_set_rate() {
         "{stderr}"
     );
     assert_eq!(samples(&output)["run"]["settings"]["prefetch"], false);
+}
+
+fn the_suites_of_the_api_report_their_measures() {
+    let (output, home) = (tempfile::tempdir().unwrap(), crate::fixture::bare().0);
+    let mut command = bench(
+        "block api --template bare --runs 1 --code 6*7 --expect 42",
+        &output,
+    );
+    if rustix::process::geteuid().is_root() {
+        command.arg("network");
+    }
+    let (status, table, stderr) = run(command.env("KEIKI_HOME", home.path()));
+    assert_eq!(status, Some(0), "{stderr}");
+    let json = samples(&output);
+    let summary = json["summary"].as_array().unwrap();
+    assert_eq!(
+        summary.len(),
+        7 + 2 * usize::from(rustix::process::geteuid().is_root()),
+        "{table}"
+    );
+    assert!(
+        summary
+            .iter()
+            .all(|it| it["monitor"] == "keiki-vmm" && it["p50"]["value"].as_f64() > Some(0.0))
+    );
 }

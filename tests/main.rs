@@ -17,6 +17,7 @@ mod clones;
 mod command_line;
 mod control;
 mod exec;
+mod firecracker;
 mod fixture;
 mod jail;
 mod machines;
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
     if !arguments.list {
         // Building needs this machine's tools and network, so it comes first.
         fixture::python();
+        firecracker::debian::files();
         let choice = std::env::var("KEIKI_HOST").map_or(Choice::Auto, |it| it.parse().unwrap());
         if choose(choice).unwrap() != Placement::Here {
             return in_emulated_host(std::env::args_os().skip(1)).into();
@@ -73,7 +75,7 @@ fn main() -> ExitCode {
             Ok(())
         })
     });
-    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+    libtest_mimic::run(&arguments, trials.chain(firecracker::trials()).collect()).exit_code()
 }
 
 /// Runs this program again in the emulated host, and returns its status.

@@ -29,11 +29,19 @@ pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
         fs::write(&path, vec![1; DISK_BYTES]).cannot("create a disk")?;
         Ok(json!({"drives": [{"drive_id": "disk", "path_on_host": path, "is_root_device": false}]}))
     })?;
-    let mut guests = booters.iter().map(|it| Ok((it.name(), it.start()?))).collect::<Result<Vec<_>>>()?;
+    let mut guests = booters
+        .iter()
+        .map(|it| Ok((it.name(), it.start()?)))
+        .collect::<Result<Vec<_>>>()?;
     let mut samples = Vec::new();
     for (name, direction, size, count) in JOBS {
-        let measure = Measure { name, unit: "MiB/s" };
-        let mut job = Job::command(format!("dd {direction} bs={size} count={count} status=noxfer").split(' '));
+        let measure = Measure {
+            name,
+            unit: "MiB/s",
+        };
+        let mut job = Job::command(
+            format!("dd {direction} bs={size} count={count} status=noxfer").split(' '),
+        );
         job.user = Some("root".into());
         let right = Workload::code("", &format!("{count}+0 records in\n{count}+0 records out"));
         let runs = field.settings.runs.div_ceil(RUNS_PER_TRANSFER);
@@ -42,8 +50,18 @@ pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
             for (monitor, guest) in &mut guests {
                 let (began, output) = (now(), guest.run(&job)?);
                 let mibs = (size * count) as f64 / f64::from(1 << 20);
-                round.push(Sample::new(measure, monitor, index, mibs / (now() - began).as_secs_f64()));
-                right.check_text(monitor, output.outcome.status.into(), &output.stderr.text(), &output.stderr.bytes)?;
+                round.push(Sample::new(
+                    measure,
+                    monitor,
+                    index,
+                    mibs / (now() - began).as_secs_f64(),
+                ));
+                right.check_text(
+                    monitor,
+                    output.outcome.status.into(),
+                    &output.stderr.text(),
+                    &output.stderr.bytes,
+                )?;
             }
             Ok(round)
         })?);

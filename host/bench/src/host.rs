@@ -75,9 +75,20 @@ pub(crate) fn available_mib() -> f64 {
 /// What a monitor has resident, apart from the mappings that are large enough to be its guest's.
 pub(crate) fn own_mib(pid: i32) -> Result<f64> {
     const GUESTS_KIB: u64 = 16 << 10;
-    let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).cannot("read a monitor's memory map")?;
-    let column = |name: &'static str| maps.lines().filter_map(move |line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
-    let own = column("Size:").zip(column("Rss:")).filter(|(size, _)| *size < GUESTS_KIB);
+    let maps =
+        fs::read_to_string(format!("/proc/{pid}/smaps")).cannot("read a monitor's memory map")?;
+    let column = |name: &'static str| {
+        maps.lines().filter_map(move |line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        })
+    };
+    let own = column("Size:")
+        .zip(column("Rss:"))
+        .filter(|(size, _)| *size < GUESTS_KIB);
     Ok(own.map(|(_, resident)| resident).sum::<u64>() as f64 / 1024.0)
 }
 

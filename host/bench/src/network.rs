@@ -30,7 +30,8 @@ os.fork() or serve(server)";
 
 /// A namespace is a thread's, and its children's, so this has a thread of its own.
 pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
-    thread::scope(|scope| scope.spawn(|| measure_alone(field)).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    thread::scope(|scope| scope.spawn(|| measure_alone(field)).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn measure_alone(field: &Field<'_>) -> Result<Vec<Sample>> {
@@ -47,15 +48,31 @@ fn measure_alone(field: &Field<'_>) -> Result<Vec<Sample>> {
         ] {
             IP.call().args(arguments.split(' ')).run(field.build)?;
         }
-        Ok(json!({"network-interfaces": [{"iface_id": "eth0", "host_dev_name": format!("tap{index}")}]}))
+        Ok(
+            json!({"network-interfaces": [{"iface_id": "eth0", "host_dev_name": format!("tap{index}")}]}),
+        )
     })?;
     let (mut guests, mut streams) = (Vec::new(), Vec::new());
     for (index, booter) in booters.iter().enumerate() {
-        let (address, code) = (format!("192.168.{index}.2"), [transfer::SERVE, SERVER].concat());
+        let (address, code) = (
+            format!("192.168.{index}.2"),
+            [transfer::SERVE, SERVER].concat(),
+        );
         let mut job = Job::command(["python3", "-c", &code, &address, &PORT.to_string()]);
         job.user = Some("root".into());
-        guests.push(field.first_result(&**booter, &Workload { job, expected: Some(String::new()) })?.0);
-        let stream = TcpStream::connect((address, PORT)).and_then(|it| it.set_nodelay(true).map(|()| it));
+        guests.push(
+            field
+                .first_result(
+                    &**booter,
+                    &Workload {
+                        job,
+                        expected: Some(String::new()),
+                    },
+                )?
+                .0,
+        );
+        let stream =
+            TcpStream::connect((address, PORT)).and_then(|it| it.set_nodelay(true).map(|()| it));
         streams.push((booter.name(), stream.cannot("reach the guest by TCP")?));
     }
     transfer::both_ways(field, MEASURES, &mut streams)

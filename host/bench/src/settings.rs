@@ -167,13 +167,20 @@ impl Settings {
 
     /// The `keiki-vmm` program, if a suite needs it.
     pub(crate) fn keiki_vmm(&self) -> Option<PathBuf> {
-        (self.suites.iter().any(|it| it.uses_the_api())).then(|| self.keiki.with_file_name(KEIKI_VMM))
+        (self.suites.iter().any(|it| it.uses_the_api()))
+            .then(|| self.keiki.with_file_name(KEIKI_VMM))
     }
 
     /// The programs that serve Firecracker's API.
     pub(crate) fn api_monitors(&self) -> Vec<Monitor> {
-        let programs = [(KEIKI_VMM, self.keiki_vmm()), (FIRECRACKER, self.firecracker.clone())];
-        programs.into_iter().filter_map(|(name, program)| Some((name, program?))).collect()
+        let programs = [
+            (KEIKI_VMM, self.keiki_vmm()),
+            (FIRECRACKER, self.firecracker.clone()),
+        ];
+        programs
+            .into_iter()
+            .filter_map(|(name, program)| Some((name, program?)))
+            .collect()
     }
 
     pub(crate) fn workload(&self) -> Workload {

@@ -20,7 +20,12 @@ pub(crate) fn stage(settings: &Settings) -> Result<()> {
     let template = &settings.template;
     let kernel = (settings.machine.kernel.clone()).unwrap_or_else(|| template.kernel());
     let mut files = vec![settings.keiki.clone(), find_launcher()?, kernel];
-    files.extend(settings.api_monitors().into_iter().map(|(_, program)| program));
+    files.extend(
+        settings
+            .api_monitors()
+            .into_iter()
+            .map(|(_, program)| program),
+    );
     files.extend(template.files());
     for (index, file) in files.iter().enumerate() {
         cover(file, &Path::new(MEMORY).join(index.to_string())).cannot("copy a file to memory")?;

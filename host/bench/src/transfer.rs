@@ -38,7 +38,11 @@ threading.Thread(target=serve, args=[server], daemon=True).start()"
         streams.push((contender.name(), guest.connect(PORT.into())?));
         guests.push(guest);
     }
-    let samples = both_ways(field, ["vsock to the guest", "vsock from the guest"], &mut streams);
+    let samples = both_ways(
+        field,
+        ["vsock to the guest", "vsock from the guest"],
+        &mut streams,
+    );
     guests.into_iter().for_each(|guest| guest.close());
     samples
 }
@@ -52,13 +56,25 @@ pub(crate) fn both_ways(
     let (mut block, mut samples) = (vec![1; 1 << 20], Vec::new());
     let right = Workload::code("", &(MIBS << 20).to_string());
     for (name, to_guest) in names.into_iter().zip([true, false]) {
-        let (measure, runs) = (Measure { name, unit: "MiB/s" }, field.settings.runs.div_ceil(RUNS_PER_TRANSFER));
+        let (measure, runs) = (
+            Measure {
+                name,
+                unit: "MiB/s",
+            },
+            field.settings.runs.div_ceil(RUNS_PER_TRANSFER),
+        );
         samples.extend(field.rounds(measure, runs, |index| {
             let mut round = Vec::new();
             for (monitor, stream) in &mut *streams {
                 let began = now();
-                let moved = transfer(stream, &mut block, to_guest).cannot("move data to or from the guest")?;
-                round.push(Sample::new(measure, monitor, index, MIBS as f64 / (now() - began).as_secs_f64()));
+                let moved = transfer(stream, &mut block, to_guest)
+                    .cannot("move data to or from the guest")?;
+                round.push(Sample::new(
+                    measure,
+                    monitor,
+                    index,
+                    MIBS as f64 / (now() - began).as_secs_f64(),
+                ));
                 right.check_text(monitor, 0, &moved.to_string(), b"")?;
             }
             Ok(round)

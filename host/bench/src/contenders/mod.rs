@@ -80,7 +80,11 @@ impl<'a> Field<'a> {
                 field.booters.push(Box::new(Qemu::new(settings, program)?));
             }
         }
-        if settings.suites.iter().any(|suite| *suite != Suite::Boot && !suite.uses_the_api()) {
+        if settings
+            .suites
+            .iter()
+            .any(|suite| *suite != Suite::Boot && !suite.uses_the_api())
+        {
             let snapshot = settings.template.warm(&settings.machine, build)?;
             if settings.is_hot() {
                 let before = host::available_mib();
@@ -93,7 +97,10 @@ impl<'a> Field<'a> {
             }));
             if let Some(program) = &settings.firecracker {
                 field.cloners.push(Box::new(Firecracker::cloning(
-                    settings, (FIRECRACKER, program.clone()), &snapshot, build,
+                    settings,
+                    (FIRECRACKER, program.clone()),
+                    &snapshot,
+                    build,
                 )?));
             }
             field.snapshot = Some(snapshot);
