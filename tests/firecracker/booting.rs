@@ -57,7 +57,8 @@ fn a_configuration_file_boots_without_an_api_and_outlives_its_parent() {
     let config = json!({
         "boot-source": {"kernel_image_path": files.kernel, "initrd_path": "initramfs", "boot_args": files.command_line + " -- word"},
         "pmem": [{"id": "root", "path_on_host": python().image(), "read_only": true, "root_device": true}],
-        "vsock": {"guest_cid": 3, "uds_path": "vsock"},
+        // firecracker-containerd leaves the address at zero.
+        "vsock": {"guest_cid": 0, "uds_path": "vsock"},
         "balloon": null,
     });
     fs::write(

@@ -117,7 +117,7 @@ fn the_balloon_gives_memory_back_and_reports() {
     );
     monitor.send("PUT /balloon", json!({"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 1, "free_page_reporting": true}));
     let mut guest = Guest::boot(&monitor);
-    guest.sh("fallocate -l 100M /tmp/ballast");
+    guest.sh("head -c 100M /dev/zero > /tmp/ballast");
     let full = resident_mib();
     guest.sh("rm /tmp/ballast");
     until(|| (resident_mib() + 50 < full).then_some(()));
@@ -173,7 +173,9 @@ fn a_directory_is_shared_as_its_mode_says() {
         json!({"fs_id": "ro", "path_on_host": "shared", "is_read_only": true}),
     );
     let mut guest = Guest::boot(&monitor);
-    guest.sh("mount -t virtiofs rw /mnt; mount -t virtiofs ro /media; echo hello > /mnt/file");
+    guest.mount("rw", "/mnt");
+    guest.mount("ro", "/media");
+    guest.sh("echo hello > /mnt/file");
     assert_eq!(monitor.read("shared/file"), "hello\n");
     assert_eq!(
         guest.sh("stat -c %u /mnt/file /media/file; cat /media/file"),

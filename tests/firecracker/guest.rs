@@ -77,6 +77,11 @@ impl Guest {
             .into()
     }
 
+    /// The image has no `mount` program.
+    pub(super) fn mount(&mut self, tag: &str, place: &str) {
+        self.python(&format!("import ctypes; assert ctypes.CDLL(None).mount(b'{tag}', b'{place}', b'virtiofs', 0, None) == 0"));
+    }
+
     #[track_caller]
     pub(super) fn python(&mut self, code: &str) -> String {
         let output = self

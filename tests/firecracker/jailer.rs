@@ -83,10 +83,13 @@ fn a_daemon_gets_its_own_root_user_cgroup_namespaces_and_limits() {
     let socket = root.join("run/firecracker.socket");
     until(|| UnixStream::connect(&socket).ok());
 
+    let again = jailer.output().unwrap();
+    assert!(!again.status.success() && !again.stderr.is_empty());
+
     let interface = r#"{"iface_id": "a", "host_dev_name": "tap0"}"#;
     assert_eq!(
-        request(&socket, "PUT /network-interfaces/a", interface).status,
-        204
+        request(&socket, "PUT /network-interfaces/a", interface).body,
+        ""
     );
     assert!(request(&socket, "GET /", "").body.contains("\"vm-1\""));
     let own = |name: &str| Path::new("/proc").join(pid.to_string()).join(name);

@@ -21,6 +21,7 @@ crate::tests![
 pub(super) const HOST: &str = "169.254.7.1";
 
 /// Runs `test` on a thread whose sockets and children are in a new namespace, with the TAP `name`.
+/// That belongs to the user of the tests' jails.
 pub(super) fn with_tap(name: &str, test: impl FnOnce() + Send) {
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -28,7 +29,7 @@ pub(super) fn with_tap(name: &str, test: impl FnOnce() + Send) {
             // SAFETY: only unsharing the descriptors could be unsound.
             unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }.unwrap();
             let script = format!(
-                "PATH=$PATH:/usr/sbin; ip tuntap add {name} mode tap && ip link set {name} address 06:00:00:00:00:01 up && \
+                "PATH=$PATH:/usr/sbin; ip tuntap add {name} mode tap user 4242 && ip link set {name} address 06:00:00:00:00:01 up && \
                  ip address add {HOST}/16 dev {name}"
             );
             assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());

@@ -132,8 +132,9 @@ fn every_device_carries_on_in_a_copy() {
         json!({"fs_id": "work", "path_on_host": "shared"}),
     );
     let mut guest = Guest::boot(&monitor);
+    guest.mount("work", "/mnt");
     guest.sh(
-        "mount -t virtiofs work /mnt; cd /mnt/logs; exec 3>log; echo before >&3
+        "cd /mnt/logs; exec 3>log; echo before >&3
          (until test -e /tmp/go; do dd if=/dev/vda of=/dev/null iflag=direct bs=64k; done; echo after >&3; ls . >/tmp/done) 2>/dev/null &",
     );
     save(&monitor, "Full", "memory");

@@ -1,11 +1,11 @@
 //! The guest's serial console, on the process's standard streams or in a file.
 
 use std::fs::File;
-use std::io::{IsTerminal, stdin, stdout};
+use std::io::{self, IsTerminal, stdin, stdout};
 use std::os::fd::AsFd;
 
 use keiki_vmm::standalone::ConsoleSpec;
-use rustix::fs::{self, FileType, OFlags};
+use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
 use crate::config::{self, TokenBucket};
@@ -31,6 +31,19 @@ impl Drop for RawTerminal {
     }
 }
 
+/// A reader that has stalled must not stop the guest, so writes to this never wait.
+fn standard_output() -> io::Result<File> {
+    // A terminal's flags are its shell's too, unless it is opened anew.
+    let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    if stdout().is_terminal()
+        && let Ok(own) = fs::open("/proc/self/fd/1", flags, Mode::empty())
+    {
+        return Ok(own.into());
+    }
+    fs::fcntl_setfl(stdout(), fs::fcntl_getfl(stdout())? | OFlags::NONBLOCK)?;
+    Ok(stdout().as_fd().try_clone_to_owned()?.into())
+}
+
 pub(crate) fn open(serial: &config::Serial) -> Result<(ConsoleSpec, Option<RawTerminal>)> {
     let limit = serial
         .rate_limiter
@@ -46,18 +59,7 @@ pub(crate) fn open(serial: &config::Serial) -> Result<(ConsoleSpec, Option<RawTe
             None,
         ));
     }
-    let output = File::from(
-        stdout()
-            .as_fd()
-            .try_clone_to_owned()
-            .cannot("use standard output")?,
-    );
-    // A pipe that nobody reads must not stop the guest. A terminal's flags are its shell's too.
-    if !output.is_terminal() {
-        (fs::fcntl_getfl(&output).and_then(|it| fs::fcntl_setfl(&output, it | OFlags::NONBLOCK)))
-            .cannot("use standard output")?;
-    }
-
+    let output = standard_output().cannot("use standard output")?;
     let kind = fs::fstat(stdin()).map(|stat| FileType::from_raw_mode(stat.st_mode));
     // A process in the background would be stopped for touching its terminal.
     let is_in_background =

@@ -1,12 +1,14 @@
 //! The one machine of this process: first its settings, and then the machine itself.
 
+use std::io::Write;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use keiki_vmm::FailureKind;
 use keiki_vmm::standalone::{
     BootTimer, DriveSpec, InterfaceSpec, Owner, PmemSpec, Responder, Seccomp, ShareSpec, Spec, Vm,
 };
-use log::{info, warn};
+use log::info;
 use rustix::time::ClockId;
 use serde_json::{Value, json};
 
@@ -134,8 +136,12 @@ impl Instance {
             .metrics
             .iter()
             .try_for_each(|it| metrics::open(&it.metrics_path))?;
+        // Firecracker passes over these, so files that work there may have them. No log level hides this.
         for key in config.unknown.keys() {
-            warn!("{path:?} has the key {key:?}, which means nothing here.");
+            let _ = writeln!(
+                std::io::stderr(),
+                "keiki-vmm: warning: ignoring the unknown key {key:?} of {path:?}"
+            );
         }
         if config.memory_hotplug.is_some() {
             return Err(Fault::Unsupported("memory hot-plug"));
@@ -159,7 +165,11 @@ impl Instance {
     fn start(&mut self) -> Result<()> {
         let kernel = self.resources.kernel()?;
         let (spec, terminal) = self.spec(&self.resources)?;
-        let vm = Vm::boot(spec, kernel)?;
+        let vm = match Vm::boot(spec, kernel) {
+            Err(failure) if failure.kind == FailureKind::Kernel => Err(failure)
+                .cannot_at("boot", &self.resources.config.boot_source.kernel_image_path)?,
+            booted => booted?,
+        };
         self.adopt(vm, terminal);
         Ok(())
     }

@@ -19,8 +19,6 @@ const DEFAULT_BOOT_ARGS: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042
 const MAX_COMMAND_LINE_BYTES: usize = 2048;
 /// IPv4's least.
 const MIN_MTU: u16 = 68;
-/// Lower ones stand for the hypervisor, loopback and the host, and the highest for any.
-const GUEST_CIDS: std::ops::Range<u32> = 3..u32::MAX;
 
 #[derive(Default)]
 pub(crate) struct Resources {
@@ -209,22 +207,14 @@ impl Resources {
     }
 
     pub(crate) fn set_vsock(&mut self, vsock: config::Vsock) -> Result<()> {
-        if !GUEST_CIDS.contains(&vsock.guest_cid) {
-            refuse!(
-                "the guest_cid must be from {} to {}",
-                GUEST_CIDS.start,
-                GUEST_CIDS.end - 1
-            );
-        }
-        let path = &vsock.uds_path;
-        if self
-            .exchange
-            .as_ref()
-            .is_none_or(|it| it.path() != path || !path.exists())
-        {
+        let (path, real) = (&vsock.uds_path, |path: &Path| path.canonicalize().ok());
+        let is_same =
+            |it: &Arc<Exchange>| real(path).is_some_and(|path| Some(path) == real(it.path()));
+        if !self.exchange.as_ref().is_some_and(is_same) {
             let exchange =
                 Exchange::bind(path).cannot_at("listen for vsock connections at", path)?;
-            if self.exchange.as_ref().is_some_and(|it| it.path() != path) {
+            // If the old socket had been removed, its name may now be the new one's.
+            if !self.exchange.as_ref().is_some_and(is_same) {
                 self.remove_socket();
             }
             self.exchange = Some(Arc::new(exchange));

@@ -12,6 +12,8 @@ use crate::x86::layout::BOOT_TIMER;
 
 /// What a guest writes to the boot timer when it has booted.
 const BOOTED: u8 = 123;
+/// There is no clock there. All ones would say that it is busy, and Linux would wait a second for it.
+const CMOS_DATA_PORT: u16 = 0x71;
 
 /// Called on a vCPU's thread when the guest says that it has booted.
 pub type BootTimer = Box<dyn Fn() + Send + Sync>;
@@ -39,6 +41,9 @@ impl Platform {
     }
 
     pub(super) fn read_port(&self, port: u16) -> Option<u8> {
+        if port == CMOS_DATA_PORT {
+            return Some(0);
+        }
         matches!(port, DATA_PORT | COMMAND_PORT).then(|| {
             self.keyboard_meter.to_guest.count(Some(1));
             lock(&self.keyboard).read(port)

@@ -18,7 +18,7 @@ impl Ram {
             file.metadata().context("examine the memory file")?.len(),
             self.len(),
         );
-        if held < needed as u64 {
+        if held != needed as u64 {
             return Err(Error::Config(format!(
                 "the memory file has {held} bytes, and the saved machine has {needed}"
             )));

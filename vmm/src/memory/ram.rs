@@ -86,6 +86,7 @@ impl Ram {
     }
 
     /// Notes that the monitor has written to this part of [`Self::guest`].
+    #[inline]
     pub(crate) fn note_write(&self, slice: &VolatileSlice<'_>) {
         let Some(dirty) = &self.dirty else { return };
         let bytes = self.bytes_of(slice);

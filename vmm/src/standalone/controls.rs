@@ -80,13 +80,26 @@ impl Vm {
         Some(self.handles.balloon.as_ref()?.with(|it| it.report.clone()))
     }
 
-    /// Pauses the machine, and flushes the drives that can be flushed, for a process that will exit.
+    /// Writes every drive and pmem image to the host's storage, as a snapshot of it assumes.
+    pub fn flush(&self) -> Result<()> {
+        for drive in &self.handles.drives {
+            drive.with(|it| it.flush()).context("flush a drive")?;
+        }
+        for pmem in &self.handles.pmem {
+            pmem.with(|it| it.flush()).context("flush a pmem image")?;
+        }
+        Ok(())
+    }
+
+    /// Pauses the machine, and flushes the drives that its guest could, for a process that will exit.
     pub fn finish(&mut self) -> Result<()> {
         self.pause();
-        let mut drives = self.handles.drives.iter();
-        Ok(drives
-            .try_for_each(|it| it.with(|block| block.flush()))
-            .context("flush a drive")?)
+        for drive in &self.handles.drives {
+            drive
+                .with(|it| if it.flushes { it.flush() } else { Ok(()) })
+                .context("flush a drive")?;
+        }
+        Ok(())
     }
 
     /// Its counts, which any thread can read.

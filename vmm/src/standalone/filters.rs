@@ -57,8 +57,12 @@ const MAIN: &[Allow] = &[
     Any(SYS_sched_yield),
 ];
 
-/// Counts and log lines have times.
-const OTHERS: &[Allow] = &[Any(SYS_clock_gettime), Any(SYS_restart_syscall)];
+/// A driver's reset waits for a drive's requests.
+const VCPU: &[Allow] = &[
+    Any(SYS_clock_gettime),
+    Any(SYS_io_uring_enter),
+    Any(SYS_restart_syscall),
+];
 
 const API: &[Allow] = &[
     Any(SYS_accept4),
@@ -121,7 +125,8 @@ fn standard() -> Result<Filters> {
     Ok(Filters::compile_with(|role| match role {
         Role::Main => MAIN,
         Role::Api => API,
-        Role::Vcpu | Role::Fs => OTHERS,
+        Role::Vcpu => VCPU,
+        Role::Fs => &[],
     })?)
 }
 

@@ -24,6 +24,7 @@ const HEADER_BYTES: u32 = 36;
 /// The first with 64-bit integers.
 const DSDT_REVISION: u8 = 2;
 const NO_VGA: u16 = 1 << 2;
+const NO_CMOS_CLOCK: u16 = 1 << 5;
 const GENERATION_DEVICE: &str = "\\_SB_.VGEN";
 const STATUS_CHANGED: u8 = 0x80;
 
@@ -43,7 +44,7 @@ pub(crate) fn build(cpus: u8, virtio_devices: usize) -> Vec<u8> {
         // These say that the buttons are not fixed hardware.
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
-    fadt.iapc_boot_arch = NO_VGA.into();
+    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_CLOCK).into();
 
     let mut madt = MADT::new(OEM, TABLE, 1, LocalInterruptController::Address(LOCAL_APIC));
     (0..cpus)

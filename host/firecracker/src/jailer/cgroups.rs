@@ -12,12 +12,7 @@ pub(super) fn join(args: &Args, parent: &Path) -> Result<()> {
     let mut groups = Vec::new();
     if args.cgroup_version == 2 && args.cgroup.is_empty() {
         // With nothing to set, the parent itself is joined, if somebody has made it.
-        groups.extend(
-            mount_point(&mounts()?, None)
-                .map(|it| it.join(parent))
-                .ok()
-                .filter(|it| it.exists()),
-        );
+        groups.extend(Some(mount_point(&mounts()?, None)?.join(parent)).filter(|it| it.exists()));
     }
     for setting in &args.cgroup {
         let controller = setting.controller.as_str();

@@ -76,6 +76,13 @@ fn run(args: &Args, started: u64) -> Result<()> {
         base.join(name).join(&args.id).join("root"),
         (args.uid, args.gid),
     )?;
+    let pid_name = Path::new(name).with_added_extension("pid");
+    if root.has(&pid_name) {
+        refuse!(
+            "the jail of {:?} has been used; choose another --id, or remove it",
+            args.id
+        );
+    }
     root.copy_in(&program, name)?;
     if let Some(path) = &args.netns {
         let namespace = File::open(path).cannot_at("open", path)?;
@@ -97,12 +104,7 @@ fn run(args: &Args, started: u64) -> Result<()> {
         command.stdin(null()?).stdout(null()?).stderr(null()?);
     }
     root.enter()?;
-    start(
-        args,
-        command,
-        &Path::new("/").join(name).with_added_extension("pid"),
-        started,
-    )
+    start(args, command, &pid_name, started)
 }
 
 /// Of two limits on one resource, the later wins.
@@ -159,8 +161,7 @@ fn start(args: &Args, mut command: Command, pid_path: &Path, started: u64) -> Re
         )
         .args(&args.monitor_args);
 
-    let mut pid_file =
-        File::create_new(pid_path).cannot("create the pid file; is the --id in use?")?;
+    let mut pid_file = File::create_new(pid_path).cannot("create the pid file")?;
     let mut record = |pid: u32| {
         pid_file
             .write_all(pid.to_string().as_bytes())

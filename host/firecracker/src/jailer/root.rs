@@ -38,6 +38,10 @@ impl Root {
         Ok(Self { path, owner })
     }
 
+    pub(super) fn has(&self, name: &Path) -> bool {
+        self.path.join(name).symlink_metadata().is_ok()
+    }
+
     /// With a copy, and not a link, no two monitors share the pages of their code.
     pub(super) fn copy_in(&self, program: &Path, name: &OsStr) -> Result<()> {
         let target = self.path.join(name);

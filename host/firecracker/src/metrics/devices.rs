@@ -12,6 +12,7 @@ pub(super) struct Devices {
     meters: Option<Meters>,
     drives: Vec<String>,
     interfaces: Vec<String>,
+    pmem: Vec<String>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -117,6 +118,7 @@ impl Devices {
         };
         Self {
             meters: Some(meters),
+            pmem: config.pmem.iter().map(|it| escaped(&it.id)).collect(),
             drives: config
                 .drives
                 .iter()
@@ -152,7 +154,14 @@ impl Devices {
         balloon(line, balloon_reading);
         vsock(line, Reading::of(meters.and_then(Meters::vsock)));
         entropy(line, Reading::of(meters.and_then(Meters::entropy)));
-        pmem(line, Reading::of(meters.into_iter().flat_map(Meters::pmem)));
+        each(
+            line,
+            "pmem",
+            self.pmem
+                .iter()
+                .zip(meters.into_iter().flat_map(Meters::pmem)),
+            pmem,
+        );
         let losses = meters.map(|it| it.console_losses().map(Count::take));
         uart(
             line,
@@ -275,8 +284,7 @@ fn entropy(line: &mut Line, it: Reading) {
 }
 
 fn pmem(line: &mut Line, it: Reading) {
-    line.section("pmem")
-        .put("queue_event_count", it.other.requests)
+    line.put("queue_event_count", it.other.requests)
         .put("event_fails", it.other.failures)
         .put("rate_limiter_throttled_events", it.other.throttled)
         .zeros("activate_fails cfg_fails rate_limiter_event_count");

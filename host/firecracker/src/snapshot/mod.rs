@@ -95,14 +95,17 @@ impl Create {
             cpu_template: resources.cpu_template.clone(),
         };
         let state = state_file::encode(&description, &vm.state()?)?;
+        vm.flush()?;
         let ((state_file, one), (memory_file, other)) =
             (create(&self.snapshot_path)?, create(&self.mem_file_path)?);
         if one == other {
             refuse!("snapshot_path and mem_file_path are the same file");
         }
+        // If what follows fails, no old state may be left to go with memory that is partly new.
+        (state_file.set_len(0).and_then(|()| state_file.sync_all()))
+            .cannot_at("write", &self.snapshot_path)?;
         let commit = || {
             state_file.write_all_at(&state, 0)?;
-            state_file.set_len(state.len() as u64)?;
             state_file.sync_all()
         };
         Ok(vm.save_memory(&memory_file, self.is_full(), commit)?)

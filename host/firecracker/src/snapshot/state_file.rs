@@ -69,11 +69,19 @@ fn header<'a>(path: &Path, bytes: &'a [u8]) -> Result<(u32, &'a [u8])> {
 }
 
 pub(crate) fn format_version(path: &Path) -> Result<u32> {
-    Ok(header(path, &read_bounded(path, MAX_BYTES)?)?.0)
+    Ok(header(path, &contents(path)?)?.0)
+}
+
+fn contents(path: &Path) -> Result<Vec<u8>> {
+    // Opening a FIFO would wait for a writer.
+    if !path.metadata().cannot_at("read", path)?.is_file() {
+        refuse!("{path:?} is not a file");
+    }
+    read_bounded(path, MAX_BYTES)
 }
 
 pub(super) fn read(path: &Path) -> Result<(Description, Vec<u8>)> {
-    let bytes = read_bounded(path, MAX_BYTES)?;
+    let bytes = contents(path)?;
     let (version, rest) = header(path, &bytes)?;
     if version != FORMAT_VERSION {
         refuse!(

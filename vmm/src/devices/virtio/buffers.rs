@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use smallvec::SmallVec;
 use vm_memory::VolatileSlice;
 
 use super::Violation;
@@ -18,7 +19,8 @@ const SOCKET_FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 #[derive(Default)]
 pub(crate) struct Buffers {
-    segments: Vec<VolatileSlice<'static>>,
+    /// Most chains have one or two, which then cost no allocation.
+    segments: SmallVec<[VolatileSlice<'static>; 2]>,
     len: usize,
 }
 
@@ -86,12 +88,10 @@ impl Buffers {
 
     /// Adds `bytes` of these buffers to a list for a vectored call.
     pub(super) fn gather(&self, bytes: Range<usize>, vectors: &mut Vectors) {
-        vectors
-            .0
-            .extend(self.pieces(bytes).map(|piece| libc::iovec {
-                iov_base: piece.ptr_guard_mut().as_ptr().cast(),
-                iov_len: piece.len(),
-            }));
+        match bytes == (0..self.len) {
+            true => self.segments.iter().for_each(|whole| vectors.push(whole)),
+            false => self.pieces(bytes).for_each(|piece| vectors.push(&piece)),
+        }
     }
 
     /// Makes one system call that moves up to `bytes` of these buffers, and returns its count.
@@ -116,6 +116,13 @@ pub(super) struct Vectors(Vec<libc::iovec>);
 unsafe impl Send for Vectors {}
 
 impl Vectors {
+    fn push(&mut self, piece: &VolatileSlice<'static>) {
+        self.0.push(libc::iovec {
+            iov_base: piece.ptr_guard_mut().as_ptr().cast(),
+            iov_len: piece.len(),
+        });
+    }
+
     pub(super) fn as_slice(&self) -> &[libc::iovec] {
         &self.0
     }

@@ -35,6 +35,10 @@ impl Pmem {
             limiter: None,
         }
     }
+
+    pub(crate) fn flush(&self) -> std::io::Result<()> {
+        self.writable.iter().try_for_each(|file| file.sync_data())
+    }
 }
 
 impl Device for Pmem {
@@ -65,10 +69,7 @@ impl Device for Pmem {
             if waiting.is_empty() {
                 continue;
             }
-            let failed = self
-                .writable
-                .as_ref()
-                .is_some_and(|it| it.sync_data().is_err());
+            let failed = self.flush().is_err();
             self.limiter
                 .iter_mut()
                 .for_each(|it| it.charge(self.bytes as usize));

@@ -42,7 +42,7 @@ pub struct DriveSpec {
 pub(crate) struct Block {
     pub(crate) disk: Arc<Disk>,
     pub(crate) limiter: Limiter,
-    flushes: bool,
+    pub(crate) flushes: bool,
     ring: Option<Ring>,
 }
 
@@ -59,12 +59,12 @@ impl Block {
         })
     }
 
-    /// Flushes a disk that can be flushed, whether or not the guest has asked.
+    /// Writes the disk to the host's storage, whether or not the guest has asked.
     pub(crate) fn flush(&self) -> io::Result<()> {
-        if self.flushes {
-            self.disk.file.sync_data()
-        } else {
-            Ok(())
+        // A character device has nothing to flush, and says so.
+        match self.disk.file.sync_data() {
+            Err(error) if error.kind() != io::ErrorKind::InvalidInput => Err(error),
+            _ => Ok(()),
         }
     }
 
@@ -130,7 +130,13 @@ impl Device for Block {
                     }
                 }
             }
+            // A guest rings again only once its queue has been found empty.
+            let is_full = |it: &Self| it.ring.as_ref().is_some_and(Ring::is_full);
+            let was_full = is_full(self);
             self.collect(queue, meter, false)?;
+            if was_full && !is_full(self) {
+                queue.ask_for_another_turn();
+            }
         }
         Ok(())
     }
@@ -141,8 +147,11 @@ impl Device for Block {
             .try_for_each(|queue| self.collect(queue, meter, true))
     }
 
+    /// The guest may use its buffers for something else as soon as this returns.
     fn reset(&mut self) {
-        self.ring.iter_mut().for_each(Ring::disown);
+        self.ring
+            .iter_mut()
+            .for_each(|ring| drop(ring.finished(true)));
     }
 
     fn save(&self) -> Result<Buckets> {

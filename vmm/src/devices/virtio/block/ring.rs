@@ -22,8 +22,7 @@ pub(super) struct Ring {
 }
 
 struct Pending {
-    /// Gone if its driver has reset the device since.
-    request: Option<Request>,
+    request: Request,
     /// The kernel may read the list, and look up the descriptor, until the request is over.
     _vectors: Vectors,
     _disk: Arc<Disk>,
@@ -77,7 +76,7 @@ impl Ring {
         // RAM is never unmapped. The queue has a place for each pending request.
         let _ = unsafe { self.uring.submission().push(&entry.user_data(self.next_id)) };
         let pending = Pending {
-            request: Some(request),
+            request,
             _vectors: vectors,
             _disk: disk.clone(),
         };
@@ -97,17 +96,10 @@ impl Ring {
             }
         }
         let finish = |entry: io_uring::cqueue::Entry| {
-            let request = self.pending.remove(&entry.user_data())?.request?;
+            let request = self.pending.remove(&entry.user_data())?.request;
             let ok = usize::try_from(entry.result()) == Ok(request.data_bytes());
             Some((request, ok))
         };
         self.uring.completion().filter_map(finish).collect()
-    }
-
-    /// Forgets whom the pending requests are for.
-    pub(super) fn disown(&mut self) {
-        self.pending
-            .values_mut()
-            .for_each(|pending| pending.request = None);
     }
 }

@@ -66,8 +66,8 @@ impl Inbox {
         Ok(())
     }
 
-    /// Gives the guest the frame of `len` bytes that the chains now hold. One that was cut short is
-    /// dropped, and the result is false.
+    /// Gives the guest the frame of `len` bytes that the chains now hold, unless it is more than
+    /// they can. A TAP cuts such a frame short instead, and the guest drops it.
     pub(super) fn deliver(&mut self, len: usize, queue: &mut Queue) -> Work<bool> {
         let (Some(first), true) = (self.chains.front(), len <= self.bytes) else {
             return Ok(false);

@@ -73,6 +73,8 @@ pub(super) struct Lobby {
     /// In the order of their arrival.
     waiting: BTreeMap<u64, OwnedFd>,
     arrivals: u64,
+    /// Whether callers may be queued for whom there was no descriptor. They bring no new event.
+    pub(super) is_starved: bool,
     events: OwnedFd,
 }
 
@@ -93,6 +95,7 @@ impl Lobby {
             exchange,
             waiting: BTreeMap::new(),
             arrivals: LISTENER,
+            is_starved: false,
             events,
         })
     }
@@ -100,6 +103,9 @@ impl Lobby {
     /// Those that have now named one, with nothing read beyond their line.
     pub(super) fn callers(&mut self) -> Vec<(u32, OwnedFd)> {
         let (mut buffer, mut callers) = ([MaybeUninit::uninit(); 32], Vec::new());
+        if self.is_starved {
+            self.admit();
+        }
         while let Ok((events @ [_, ..], _)) = epoll::wait(&self.events, &mut buffer, Some(&NO_TIME))
         {
             for event in events {
@@ -113,7 +119,10 @@ impl Lobby {
     }
 
     fn admit(&mut self) {
-        while let Ok(socket) = net::accept_with(&self.exchange.listener, FLAGS) {
+        loop {
+            let accepted = net::accept_with(&self.exchange.listener, FLAGS);
+            self.is_starved = accepted.as_ref().is_err_and(|errno| *errno != Errno::AGAIN);
+            let Ok(socket) = accepted else { return };
             if self.waiting.len() == MAX_CONNECTIONS {
                 self.waiting.pop_first();
             }

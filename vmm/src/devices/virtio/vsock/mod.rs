@@ -155,7 +155,21 @@ impl Vsock {
         Ok(())
     }
 
+    fn connect_callers(&mut self) {
+        for (port, socket) in self.lobby.as_mut().map(Lobby::callers).unwrap_or_default() {
+            // If there is no room, the caller finds its socket closed.
+            let _ = self.connect(port, socket, false);
+        }
+    }
+
+    fn is_starved(&self) -> bool {
+        self.lobby.as_ref().is_some_and(|lobby| lobby.is_starved)
+    }
+
     fn poll_host(&mut self) {
+        if self.is_starved() {
+            self.connect_callers();
+        }
         let mut buffer = [MaybeUninit::uninit(); 32];
         while let Ok((events, spare)) = epoll::wait(&self.events, &mut buffer, Some(&NO_TIME)) {
             for event in events {
@@ -164,12 +178,7 @@ impl Vsock {
                     let stalled = self.connections.values_mut().filter(|c| c.is_stalled());
                     stalled.for_each(Connection::ask_for_credit);
                 } else if event.data.u64() == LOBBY {
-                    for (port, socket) in
-                        self.lobby.as_mut().map(Lobby::callers).unwrap_or_default()
-                    {
-                        // If there is no room, the caller finds its socket closed.
-                        let _ = self.connect(port, socket, false);
-                    }
+                    self.connect_callers();
                 } else if let Some(connection) = self.connections.get_mut(&event.data.u64()) {
                     connection.on_socket(event.flags);
                 }
@@ -283,7 +292,9 @@ impl Device for Vsock {
         for connection in self.connections.values_mut() {
             connection.watch_for_room(self.events.as_fd());
         }
-        if !self.timer_armed && self.connections.values().any(Connection::is_stalled) {
+        if !self.timer_armed
+            && (self.is_starved() || self.connections.values().any(Connection::is_stalled))
+        {
             self.timer.set(STALL_POLL);
             self.timer_armed = true;
         }
