@@ -1,10 +1,6 @@
 //! `keiki-vmm`'s and `keiki-jailer`'s command lines and the API, as far as they need no guest.
 
-#![expect(
-    clippy::indexing_slicing,
-    clippy::unwrap_used,
-    reason = "this is how tests fail"
-)]
+#![expect(clippy::unwrap_used, reason = "this is how tests fail")]
 
 use std::collections::BTreeMap;
 use std::fs;
