@@ -41,6 +41,10 @@ fn drives_are_written_flushed_and_resized_with_either_engine() {
         let section = format!("block_{engine}");
         assert_eq!(monitor.metric(&section, "write_bytes"), 3 << 20);
         assert!(monitor.metric(&section, "flush_count") > 0);
+        // More requests at once than the device takes.
+        guest.sh(&format!(
+            "echo 4 > /sys/block/{disk}/queue/max_sectors_kb; dd if=/dev/{disk} iflag=direct bs=3M | cmp - /dev/vda"
+        ));
 
         fs::write(monitor.path("larger"), [&data[..], &[b'y'; MIB]].concat()).unwrap();
         monitor.send(
