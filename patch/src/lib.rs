@@ -1,0 +1,1 @@
+//! A workspace's changes as a git patch, or as files.
