@@ -30,7 +30,7 @@ const PMEM_WAIT: Duration = Duration::from_secs(30);
 /// Enough for the pipes and cgroup files of every job.
 const OPEN_FILES: u64 = 1 << 20;
 
-const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+pub(crate) const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const PSEUDO: MountFlags = DATA_ONLY.union(MountFlags::NOEXEC);
 
 /// A type of file system, and the kernel options that provide it.

@@ -13,12 +13,14 @@ use crate::command::check_text;
 use crate::error::{Context, Fatal, failure};
 use crate::poller::{Poller, Received};
 use crate::sys;
+use crate::workspace::Workspace;
 
 const IDENTITY_PREFIX: &[u8] = b"KEIKI_SANDBOX_ID=";
 
 pub(crate) struct Guest {
     pub(crate) poller: Poller,
     pub(crate) cgroups: Cgroups,
+    pub(crate) workspace: Workspace,
     /// Where pipes are read to. Only the pages that output reaches are ever touched.
     pub(crate) scratch: Box<[MaybeUninit<u8>]>,
     /// Pipes that outlived their job. Background processes must neither block nor die on them.
@@ -34,6 +36,7 @@ impl Guest {
             // Being first, it takes descriptor 3, which must not be one that is handed to a job.
             poller: Poller::new().or_lacks("make an epoll", "CONFIG_EPOLL")?,
             cgroups: Cgroups::new(),
+            workspace: Workspace::new(),
             scratch: Box::new_uninit_slice(MAX_DATA_BYTES),
             abandoned: Vec::new(),
             null: File::open("/dev/null").or_fatal("open /dev/null")?,

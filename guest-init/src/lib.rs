@@ -24,6 +24,7 @@ mod process;
 mod server;
 mod sys;
 mod workload;
+mod workspace;
 
 use std::convert::Infallible;
 use std::io::{Write, stderr};

@@ -149,6 +149,8 @@ fn obey(
         }
         (Request::Thaw(thaw), _) => workload.thaw(&thaw)?,
         (Request::Shutdown, _) => boot::reboot(),
+        (Request::Refresh(refresh), _) => workload.guest.workspace.refresh(refresh),
+        (Request::Arrange(arrange), _) => workload.guest.workspace.arrange(&arrange)?,
         (Request::Exec(id, exec), _) => workload.accept(id, Work::Exec(exec))?,
         (Request::StartInterpreter(id, recipe), _) => {
             workload.accept(id, Work::StartInterpreter(recipe))?

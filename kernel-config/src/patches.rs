@@ -8,8 +8,9 @@ use keiki_toolchain::{IoContext, Job, Tool};
 use crate::Error;
 
 pub(crate) const PATCH: Tool = Tool::new("patch", "patch");
-pub(crate) const PATCHES: [&str; 2] = [
+pub(crate) const PATCHES: [&str; 3] = [
     include_str!("../patches/dax-reclaim.patch"),
+    include_str!("../patches/fuse-expiry.patch"),
     include_str!("../patches/no-padding.patch"),
 ];
 

@@ -33,6 +33,8 @@ impl Kind {
     pub const FREEZE: Self = Self(0x03);
     pub const THAW: Self = Self(0x04);
     pub const SHUTDOWN: Self = Self(0x05);
+    pub const REFRESH: Self = Self(0x06);
+    pub const ARRANGE: Self = Self(0x07);
     pub const EXEC: Self = Self(0x10);
     pub const START_INTERPRETER: Self = Self(0x11);
     pub const CELL: Self = Self(0x12);

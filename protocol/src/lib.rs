@@ -30,7 +30,7 @@ pub use decoder::Decoder;
 pub use event::Event;
 pub use frame::{Error, HEADER_BYTES, Header, JobId, Kind};
 pub use message::{
-    Cell, CellMode, Credit, Exec, Exit, Failure, FailureClass, Frozen, Hello, Limits, Reason,
+    Arrange, Mount, Refresh, Cell, CellMode, Credit, Exec, Exit, Failure, FailureClass, Frozen, Hello, Limits, Reason,
     Refusal, Signal, StartInterpreter, Stream, Thaw, Welcome,
 };
 pub use request::Request;

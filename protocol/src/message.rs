@@ -55,6 +55,36 @@ pub struct Thaw {
     pub copy: bool,
 }
 
+/// Has the guest check its cached names and attributes with the host before it next uses them.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Refresh {
+    /// Whether it should also send the host what has been written to shared mappings.
+    #[prost(bool, tag = "1")]
+    pub flush: bool,
+}
+
+/// Says where the workspace and the data sets are to appear.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Arrange {
+    /// An absolute path to move the workspace to. Empty leaves it where it is.
+    #[prost(bytes = "vec", tag = "1")]
+    pub workspace: Vec<u8>,
+    /// What to mount after that, in order.
+    #[prost(message, repeated, tag = "2")]
+    pub mounts: Vec<Mount>,
+}
+
+/// A directory of the workspace's file system that is to appear elsewhere, read-only.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Mount {
+    /// Its name in the workspace's root.
+    #[prost(bytes = "vec", tag = "1")]
+    pub name: Vec<u8>,
+    /// The absolute path at which it appears.
+    #[prost(bytes = "vec", tag = "2")]
+    pub path: Vec<u8>,
+}
+
 /// Says that a request had no effect.
 #[derive(Clone, PartialEq, Eq, Message)]
 pub struct Refusal {

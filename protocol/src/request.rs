@@ -1,7 +1,7 @@
 //! Frames from the host to the guest.
 
 use crate::frame::{Frame, FrameWriter};
-use crate::{Cell, Credit, Error, Exec, Hello, JobId, Kind, Signal, StartInterpreter, Thaw};
+use crate::{Arrange, Refresh, Cell, Credit, Error, Exec, Hello, JobId, Kind, Signal, StartInterpreter, Thaw};
 
 /// A frame from the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +16,10 @@ pub enum Request<'a> {
     Thaw(Thaw),
     /// Resets the machine, which ends its monitor.
     Shutdown,
+    /// Has the guest look at the host's files afresh. It has no answer.
+    Refresh(Refresh),
+    /// Moves the workspace and mounts data sets. It has no answer.
+    Arrange(Arrange),
     /// Starts a program.
     Exec(JobId, Exec),
     /// Starts or replaces the interpreter.
@@ -47,6 +51,8 @@ impl<'a> Request<'a> {
             Self::Freeze => (Kind::FREEZE, JobId::NONE),
             Self::Thaw(_) => (Kind::THAW, JobId::NONE),
             Self::Shutdown => (Kind::SHUTDOWN, JobId::NONE),
+            Self::Refresh(_) => (Kind::REFRESH, JobId::NONE),
+            Self::Arrange(_) => (Kind::ARRANGE, JobId::NONE),
             Self::Exec(job, _) => (Kind::EXEC, job),
             Self::StartInterpreter(job, _) => (Kind::START_INTERPRETER, job),
             Self::Cell(job, _) => (Kind::CELL, job),
@@ -76,6 +82,8 @@ impl<'a> Request<'a> {
         match self {
             Self::Hello(hello) => frame.message(hello),
             Self::Thaw(thaw) => frame.message(thaw),
+            Self::Refresh(refresh) => frame.message(refresh),
+            Self::Arrange(arrange) => frame.message(arrange),
             Self::Exec(_, exec) => frame.message(exec),
             Self::StartInterpreter(_, start) => frame.message(start),
             Self::Cell(_, cell) => frame.message(cell),
@@ -100,6 +108,8 @@ impl<'a> Request<'a> {
             Kind::FREEZE => Self::Freeze,
             Kind::THAW => Self::Thaw(frame.message()?),
             Kind::SHUTDOWN => Self::Shutdown,
+            Kind::REFRESH => Self::Refresh(frame.message()?),
+            Kind::ARRANGE => Self::Arrange(frame.message()?),
             Kind::EXEC => Self::Exec(job, frame.message()?),
             Kind::START_INTERPRETER => Self::StartInterpreter(job, frame.message()?),
             Kind::CELL => Self::Cell(job, frame.message()?),

@@ -39,6 +39,14 @@ fn requests<'a>(job: JobId, data: &'a [u8], text: &str, number: u32) -> Vec<Requ
             copy: true,
         }),
         Request::Shutdown,
+        Request::Refresh(Refresh { flush: true }),
+        Request::Arrange(Arrange {
+            workspace: data.into(),
+            mounts: vec![Mount {
+                name: text.into(),
+                path: data.into(),
+            }],
+        }),
         Request::Exec(
             job,
             Exec {
