@@ -12,6 +12,8 @@ mod format;
 mod index;
 mod list;
 mod pattern;
+mod rewrite;
+mod secret;
 mod stock;
 
 pub use format::{Format, MAX_FILE_BYTES, STAND_IN};
