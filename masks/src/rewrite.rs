@@ -42,6 +42,10 @@ impl<'a> Rewrite<'a> {
         lines
     }
 
+    pub(crate) fn before(&self, part: &str) -> &'a str {
+        self.slice(0..self.range(part).start)
+    }
+
     pub(crate) fn after(&self, part: &str) -> &'a str {
         self.slice(self.range(part).end..self.text.len())
     }
@@ -80,10 +84,6 @@ impl<'a> Rewrite<'a> {
     pub(crate) fn follows_masked_line(&self, line: &str) -> bool {
         let between = self.slice(self.done..self.range(line).start);
         self.after_masked_line && between.trim_ascii_end().is_empty()
-    }
-
-    pub(crate) fn follows_blank(&self, part: &str) -> bool {
-        self.slice(0..self.range(part).start).ends_with([' ', '\t'])
     }
 
     pub(crate) fn finish(mut self) -> String {

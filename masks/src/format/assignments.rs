@@ -183,8 +183,9 @@ impl Dialect {
     /// A password may hold a `#`, so after a secret only one that stands alone starts a comment.
     fn before_comment<'a>(&self, file: &Rewrite<'a>, name: &str, line: &'a str) -> &'a str {
         let words = line.split_ascii_whitespace();
-        let mut marks =
-            words.filter(|word| word.starts_with(self.comment_marks) && file.follows_blank(word));
+        let mut marks = words.filter(|word| {
+            word.starts_with(self.comment_marks) && file.before(word).ends_with([' ', '\t'])
+        });
         let before = |mark| file.until(line, mark).trim_ascii_end();
         let ends_openly =
             |value: &&str| !value.is_empty() && !(self.mask_value)(name, value).ends_with(STAND_IN);

@@ -67,7 +67,9 @@ fn labelled<'a>(prose: &Rewrite<'a>, name: &'a str, care: Care) -> Option<(&'a s
         .iter()
         .find_map(|s| next.strip_prefix(s))
     {
-        names_credential(name).then_some(value)?
+        // In `git@secrets.example.com:path` the name is a host's.
+        let is_host = prose.before(name).ends_with('@') && !value.starts_with(' ');
+        (names_credential(name) && !is_host).then_some(value)?
     } else {
         (after.starts_with(' ') && (is_option || is_listed(name, HERALDS))).then_some(after)?
     };

@@ -38,6 +38,10 @@ fn mask_parts(scheme: &str, rest: &str, care: Care) -> Option<String> {
     if !path.rsplit('@').skip(1).all(is_scope)
         || query.contains('@')
         || !hosts.split(',').all(|host| is_host(host, care))
+        || !hosts
+            .split(',')
+            .skip(1)
+            .all(|host| host.contains(['.', ':']))
     {
         return None;
     }

@@ -31,7 +31,10 @@ pub(crate) fn mask_variable(name: &str, value: &str) -> String {
             url
         })
     };
-    if let Some(urls) = value.split(',').map(mask_one).collect::<Option<Vec<_>>>() {
+    // Before an `@`, a comma may be part of a password.
+    if !value.contains('@')
+        && let Some(urls) = value.split(',').map(mask_one).collect::<Option<Vec<_>>>()
+    {
         urls.join(",")
     } else {
         mask_one(value).unwrap_or_else(|| mask_word(name, value))

@@ -62,6 +62,7 @@ fn a_url_keeps_its_scheme_and_host_if_they_are_certain() {
             "WEBHOOK=https://example.com/«topic»\nA=mongodb://«a»:«b»@one:1,two:2/db",
             "A=https://«app:pa/ss@host»\nB=https://«app:12#34@host»\nC=https://«app:pass»",
             "A=jdbc:sqlserver://«host;password=x»",
+            "A=https://«example.com,pass»\nB=x://«a:12,x://b@host»",
         ],
     );
 }
@@ -129,6 +130,7 @@ fn git_config_without_a_secret_is_unchanged() {
 	sshCommand = "ssh -i ~/.ssh/id_ed25519"
 [remote "origin"]
 	url = git@example.com:ada/MyProject2024.git
+	url = git@secrets.example.com:ada/token-service.git
 	pushurl = ssh://git@example.com:22/a.git #mirror
 	url = https://example.com/org/Our%20VeryLongProjectName/_git/a
 	fetch = +refs/heads/*:refs/remotes/origin/*
