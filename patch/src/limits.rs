@@ -16,7 +16,7 @@ pub const FILES_INPUT_BYTES: u64 = 16 * GIB;
 /// A larger file is streamed as a binary hunk, and never held in memory.
 pub const TEXT_BYTES: u64 = 16 * MIB;
 
-/// A file with more lines becomes a binary hunk, since comparing lines takes more than linear time.
+/// So is a file with more lines, since each line takes memory to compare.
 pub const TEXT_LINES: u64 = 200_000;
 
 /// The ignore files that apply to one path, together.

@@ -80,23 +80,28 @@ fn candidates(
 ) -> Result<Vec<Change>, Error> {
     let changes = list(trees)?;
     let mut ignores = (!options.include_ignored).then(|| Ignores::new(&changes));
-    // The files that a patched tree has besides those of the candidates.
+    // The files of the patched tree: first those whose changes are left out, then the rest.
     let mut staying = BTreeSet::new();
     let mut kept = Vec::new();
     for change in changes {
+        let link = [change.before, change.after].contains(&Some(Kind::Link));
         if is_in_git_directory(&change.path) {
-            staying.extend(change.before.map(|_| change.path));
-        } else if let Some(reason) = unusable(trees, &change)? {
+            // Every use of git changes these, so they are not worth a report.
+        } else if let Some(reason) = refusal(&change.path, link) {
             summary.refused.push((change.path.clone(), reason));
-            staying.extend(change.before.map(|_| change.path));
         } else if change.before.is_none()
             && let Some(ignores) = &mut ignores
             && ignores.covers(trees, &change.path)?
         {
             summary.ignored += 1;
+        } else if change.after == Some(Kind::Link) && !has_valid_target(trees, &change.path)? {
+            let reason = "no symbolic link can have its target";
+            summary.refused.push((change.path.clone(), reason));
         } else {
             kept.push(change);
+            continue;
         }
+        staying.extend(change.before.map(|_| change.path));
     }
     kept.retain(|change| {
         if change.after.is_none() {
@@ -127,15 +132,9 @@ fn list(trees: &mut dyn Trees) -> Result<Vec<Change>, Error> {
     }
 }
 
-fn unusable(trees: &mut dyn Trees, change: &Change) -> Result<Option<&'static str>, Error> {
-    let link = [change.before, change.after].contains(&Some(Kind::Link));
-    let reason = refusal(&change.path, link);
-    if reason.is_some() || change.after != Some(Kind::Link) {
-        return Ok(reason);
-    }
-    let target = read_start(trees, Side::After, &change.path, PATH_BYTES as u64 + 1)?;
-    let valid = (1..=PATH_BYTES).contains(&target.len()) && !target.contains(&0);
-    Ok((!valid).then_some("no symbolic link can have its target"))
+fn has_valid_target(trees: &mut dyn Trees, link: &[u8]) -> Result<bool, Error> {
+    let target = read_start(trees, Side::After, link, PATH_BYTES as u64 + 1)?;
+    Ok((1..=PATH_BYTES).contains(&target.len()) && !target.contains(&0))
 }
 
 /// Whether `path` and one of `files` cannot both exist, as one would be the other's directory.

@@ -1,6 +1,7 @@
 //! The changes as a patch in git's format: which sections it has, and their headers.
 
 mod binary;
+mod edits;
 mod renames;
 mod text;
 

@@ -2,44 +2,39 @@
 
 use std::ops::Range;
 
-use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
+use imara_diff::sources::byte_lines;
 
-use super::Output;
+use super::{Output, edits};
 use crate::Error;
 
 const CONTEXT_LINES: u32 = 3;
 
 pub(super) fn hunks(output: &mut Output, before: &[u8], after: &[u8]) -> Result<(), Error> {
-    let input = InternedInput::new(before, after);
-    // Myers has a heuristic that cuts a long search short; Histogram can be quadratic.
-    let mut diff = Diff::compute(Algorithm::Myers, &input);
-    diff.postprocess_lines(&input);
-    let edits: Vec<Hunk> = diff.hunks().collect();
-    let lines = |output: &mut Output, sign, tokens: &[Token], range: Range<u32>| {
-        let tokens = tokens
+    let [before, after]: [Vec<_>; 2] = [before, after].map(|text| byte_lines(text).collect());
+    let edits = edits::find(&before, &after);
+    let lines = |output: &mut Output, sign, all: &[&[u8]], range: Range<u32>| {
+        let chosen = all
             .get(range.start as usize..range.end as usize)
             .unwrap_or_default();
-        tokens
-            .iter()
-            .try_for_each(|&token| line(output, sign, input.interner[token]))
+        chosen.iter().try_for_each(|text| line(output, sign, text))
     };
     for group in edits.chunk_by(|a, b| b.before.start - a.before.end <= 2 * CONTEXT_LINES) {
         let (Some(first), Some(last)) = (group.first(), group.last()) else {
             continue;
         };
         let leading = first.before.start.min(CONTEXT_LINES);
-        let trailing = (input.before.len() as u32 - last.before.end).min(CONTEXT_LINES);
+        let trailing = (before.len() as u32 - last.before.end).min(CONTEXT_LINES);
         let old = first.before.start - leading..last.before.end + trailing;
         let new = first.after.start - leading..last.after.end + trailing;
         output.put(format!("@@ -{} +{} @@\n", span(&old), span(&new)))?;
         let mut next = old.start;
         for edit in group {
-            lines(output, " ", &input.before, next..edit.before.start)?;
-            lines(output, "-", &input.before, edit.before.clone())?;
-            lines(output, "+", &input.after, edit.after.clone())?;
+            lines(output, " ", &before, next..edit.before.start)?;
+            lines(output, "-", &before, edit.before.clone())?;
+            lines(output, "+", &after, edit.after.clone())?;
             next = edit.before.end;
         }
-        lines(output, " ", &input.before, next..old.end)?;
+        lines(output, " ", &before, next..old.end)?;
     }
     Ok(())
 }
