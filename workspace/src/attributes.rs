@@ -2,9 +2,18 @@
 
 use rustix::fs::FileType;
 use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::Owner;
+use crate::data::Footprint;
+
+/// The unit in which disk space is given out.
+pub(crate) const BLOCK_BYTES: u64 = 4096;
+/// The unit in which `stat` counts it.
+pub(crate) const SECTOR_BYTES: u64 = 512;
 
 /// A moment, counted from the Unix epoch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Time {
     pub(crate) seconds: i64,
     pub(crate) nanoseconds: u32,
@@ -21,8 +30,15 @@ impl Time {
 }
 
 /// The low twelve bits of a mode.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "u32")]
 pub(crate) struct Permissions(u32);
+
+impl From<u32> for Permissions {
+    fn from(mode: u32) -> Self {
+        Self::of_mode(mode)
+    }
+}
 
 impl Permissions {
     const ALL: u32 = 0o7777;
@@ -37,6 +53,15 @@ impl Permissions {
         match kind {
             FileType::Directory => Self(self.0 & !libc::S_ISUID),
             _ => Self(self.0 & !(libc::S_ISUID | libc::S_ISGID)),
+        }
+    }
+
+    /// What Linux leaves of a file's mode when its content or its owner changes. Setgid without
+    /// the group's execute bit lends no rights.
+    pub(crate) fn disarmed(self) -> Self {
+        match self.0 & libc::S_IXGRP {
+            0 => Self(self.0 & !libc::S_ISUID),
+            _ => self.unprivileged(FileType::RegularFile),
         }
     }
 
@@ -55,14 +80,17 @@ impl Permissions {
 
 /// The inode number that programs in the guest see. Unlike a node id, it stays the same when the
 /// guest forgets the inode and looks it up again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct InodeNumber(pub(crate) u64);
 
-/// The result of `stat`, less the owner, who is the same for every file.
-#[derive(Clone, Copy, Debug)]
+/// The result of `stat`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Attributes {
     pub(crate) number: InodeNumber,
+    #[serde(with = "kind_as_mode")]
     pub(crate) kind: FileType,
+    /// There is one only where it is not the server's usual one.
+    pub(crate) owner: Option<Owner>,
     pub(crate) permissions: Permissions,
     pub(crate) links: u32,
     pub(crate) size: u64,
@@ -84,6 +112,7 @@ impl Attributes {
         Self {
             number,
             kind,
+            owner: None,
             permissions,
             links: if kind.is_dir() { 2 } else { 1 },
             size: 0,
@@ -94,8 +123,31 @@ impl Attributes {
         }
     }
 
+    pub(crate) fn set_footprint(&mut self, footprint: Footprint) {
+        self.size = footprint.size;
+        self.blocks = footprint.allocated / SECTOR_BYTES;
+    }
+
+    pub(crate) fn allocated_bytes(&self) -> u64 {
+        self.blocks.saturating_mul(SECTOR_BYTES)
+    }
+
     /// Whether the inode has a name besides the one that it was found by.
     pub(crate) fn is_hard_linked(&self) -> bool {
         !self.kind.is_dir() && self.links > 1
+    }
+}
+
+/// Saves an inode's type as the bits that it has in a mode.
+pub(crate) mod kind_as_mode {
+    use rustix::fs::FileType;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(crate) fn serialize<S: Serializer>(kind: &FileType, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_u32(kind.as_raw_mode())
+    }
+
+    pub(crate) fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<FileType, D::Error> {
+        u32::deserialize(from).map(FileType::from_raw_mode)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
+use keiki_masks::Masks;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -48,7 +49,7 @@ impl FromStr for Mode {
     }
 }
 
-/// Whom the guest sees as the owner of the files.
+/// Whom the guest sees as the owner of the files, unless it has given one to somebody else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     /// A user id in the guest.
@@ -57,14 +58,63 @@ pub struct Owner {
     pub gid: u32,
 }
 
-/// A directory to serve, and how. Both descriptors may be `O_PATH`.
+/// How much a guest may add to the host's disk. Beyond it, the guest gets `ENOSPC`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quota {
+    /// The blocks of regular files, in bytes.
+    pub bytes: u64,
+    /// New files, directories and links.
+    pub inodes: u64,
+}
+
+impl Quota {
+    /// No limit but the disk's.
+    pub const NONE: Self = Self {
+        bytes: u64::MAX,
+        inodes: u64::MAX,
+    };
+}
+
+impl Default for Quota {
+    fn default() -> Self {
+        Self {
+            bytes: 16 << 30,
+            inodes: 1 << 20,
+        }
+    }
+}
+
+/// A directory to serve, and how. The directories' descriptors may be `O_PATH`.
 #[derive(Debug)]
 pub struct Binding {
     /// What becomes of the guest's writes.
     pub mode: Mode,
     /// The host's directory. Without one, the workspace starts out empty.
     pub directory: Option<OwnedFd>,
-    /// An empty directory for the layer's data files, which `copy` mode needs. The server never
-    /// cleans it up: whoever made it removes it once the server is gone.
+    /// An empty directory for the layer's data files, which `copy` mode needs. The other modes
+    /// use it only to save a deleted file. Whoever made it removes it once the server is gone.
     pub scratch: Option<OwnedFd>,
+    /// At most [`MAX_PACKS`](crate::MAX_PACKS), open for reading, with a restored state's data.
+    pub packs: Vec<OwnedFd>,
+    /// At most [`MAX_MOUNTS`](crate::MAX_MOUNTS) further directories, served read-only.
+    pub mounts: Vec<OwnedFd>,
+    /// How much the guest may add.
+    pub quota: Quota,
+    /// Which of the host's files are masked or hidden, in the mounts too.
+    pub masks: Masks,
+}
+
+/// No directories, no quota and no masks.
+impl Default for Binding {
+    fn default() -> Self {
+        Self {
+            mode: Mode::default(),
+            directory: None,
+            scratch: None,
+            packs: Vec::new(),
+            mounts: Vec::new(),
+            quota: Quota::NONE,
+            masks: Masks::none(),
+        }
+    }
 }

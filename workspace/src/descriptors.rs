@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::inodes::NodeId;
 use crate::limits::Limits;
@@ -17,7 +18,7 @@ use crate::limits::Limits;
 pub(crate) type File = Arc<OwnedFd>;
 
 /// What a descriptor or a handle allows. Writing includes reading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Access {
     Read,
     Write,
@@ -77,10 +78,7 @@ impl Descriptors {
         if let Some(pinned) = self.pinned.get_mut(&node) {
             *pinned = descriptor;
         } else {
-            if self.cached.len() >= self.max_cached {
-                self.evict();
-            }
-            self.cached.insert(node, descriptor);
+            self.cache(node, descriptor);
         }
         file
     }
@@ -101,13 +99,35 @@ impl Descriptors {
         Ok(())
     }
 
-    pub(crate) fn has_pinned(&self) -> bool {
-        !self.pinned.is_empty()
+    /// Lets the descriptor for `node` be closed to make room again.
+    pub(crate) fn unpin(&mut self, node: NodeId) {
+        if let Some(descriptor) = self.pinned.remove(&node) {
+            self.cache(node, descriptor);
+        }
+    }
+
+    pub(crate) fn is_pinned(&self, node: NodeId) -> bool {
+        self.pinned.contains_key(&node)
+    }
+
+    pub(crate) fn pinned(&self) -> impl Iterator<Item = NodeId> {
+        self.pinned.keys().copied()
+    }
+
+    pub(crate) fn held(&self) -> impl Iterator<Item = NodeId> {
+        self.pinned().chain(self.cached.keys().copied())
     }
 
     pub(crate) fn close(&mut self, node: NodeId) {
         self.cached.remove(&node);
         self.pinned.remove(&node);
+    }
+
+    fn cache(&mut self, node: NodeId, descriptor: Descriptor) {
+        if self.cached.len() >= self.max_cached {
+            self.evict();
+        }
+        self.cached.insert(node, descriptor);
     }
 
     fn evict(&mut self) {

@@ -5,32 +5,34 @@ use std::collections::btree_map::Entry::{Occupied, Vacant};
 
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
 
-use crate::attributes::InodeNumber;
+use crate::attributes::{InodeNumber, kind_as_mode};
 use crate::descriptors::Access;
 use crate::inodes::{Inodes, NodeId};
 use crate::limits::Limits;
 use crate::name::Name;
 
 /// How the guest refers to something that it has open. Ids are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct HandleId(pub(crate) u64);
 
 impl HandleId {
     pub(crate) const FIRST: Self = Self(1);
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Handle {
     pub(crate) node: NodeId,
     pub(crate) access: Access,
 }
 
 /// One entry of a directory.
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Listed {
     pub(crate) name: Name,
     pub(crate) number: InodeNumber,
+    #[serde(with = "kind_as_mode")]
     pub(crate) kind: FileType,
 }
 
@@ -149,6 +151,23 @@ impl Handles {
             }
         };
         Ok(&listing.entries)
+    }
+
+    pub(crate) fn save_listings(&self) -> Vec<(HandleId, Vec<Listed>)> {
+        let listings = self.listings.iter();
+        listings.map(|(&id, it)| (id, it.entries.clone())).collect()
+    }
+
+    pub(crate) fn restore_listing(&mut self, id: HandleId, entries: Vec<Listed>) -> Result<()> {
+        self.get(id)?;
+        let list = |max_bytes| {
+            let mut listing = Listing::default();
+            for entry in entries {
+                listing.push(entry, max_bytes)?;
+            }
+            Ok(listing)
+        };
+        self.listing(id, list).map(drop)
     }
 
     pub(crate) fn drop_listing(&mut self, id: HandleId) {

@@ -9,6 +9,9 @@
 //! - `tree` is what the guest sees: the `layer`, if it has anything, over the `host` directory.
 //! - `write` changes that tree, in one way for each writable [`Mode`].
 //!
+//! The layer's bytes are in `data`, and `secrets` decides which of the host's are masked. A
+//! [`State`] is a saved server, from which the owner makes packs and a [`Review`].
+//!
 //! All that is remembered between requests is plain data (`inodes`, `handles`, `layer`), apart
 //! from a bounded set of `descriptors`. The tables are B-trees, which a guest cannot flood with
 //! colliding keys and which need no random seed.
@@ -17,6 +20,7 @@
 
 mod attributes;
 mod binding;
+mod data;
 mod descriptors;
 mod error;
 mod fuse;
@@ -26,15 +30,25 @@ mod inodes;
 mod layer;
 mod limits;
 mod name;
+mod paths;
+mod review;
+mod secrets;
 mod server;
 mod state;
 mod transport;
 mod tree;
+mod volume;
 mod write;
+mod xattrs;
 
-pub use binding::{Binding, Mode, Owner};
+pub use binding::{Binding, Mode, Owner, Quota};
+pub use data::{MAX_PACKS, choose_packs, write_pack};
 pub use error::Error;
+pub use keiki_masks::Masks;
 pub use limits::Limits;
+pub use review::{Change, Kind, Review, Side};
+pub use secrets::{Masked, Treatment};
 pub use server::{SYSCALLS, Server};
 pub use state::State;
 pub use transport::{Reply, Request};
+pub use volume::{MAX_MOUNTS, mount_name};

@@ -11,6 +11,9 @@ pub struct Limits {
     pub listing_bytes: usize,
     /// Memory for the names and inodes in the copy-on-write layer. Beyond it: `ENOSPC`.
     pub layer_bytes: usize,
+    /// Memory for the paths of the host's files that were served. Beyond it, no request fails, but
+    /// the state says that its list is [incomplete](crate::State::served_is_complete).
+    pub served_bytes: usize,
     /// Host descriptors kept for open files. Beyond it, the least recently used one is closed.
     pub cached_descriptors: usize,
     /// Host descriptors kept because they cannot be reopened. Beyond it: `ENFILE`.
@@ -22,7 +25,7 @@ impl Limits {
     pub fn memory_bytes(&self) -> usize {
         /// An inode's entries in the tables, with a name of the usual length.
         const INODE_BYTES: usize = 256;
-        self.inodes * INODE_BYTES + self.listing_bytes + self.layer_bytes
+        self.inodes * INODE_BYTES + self.listing_bytes + self.layer_bytes + self.served_bytes
     }
 }
 
@@ -33,6 +36,7 @@ impl Default for Limits {
             handles: 1 << 16,
             listing_bytes: 128 << 20,
             layer_bytes: 512 << 20,
+            served_bytes: 64 << 20,
             cached_descriptors: 128,
             pinned_descriptors: 512,
         }

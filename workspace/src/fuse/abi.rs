@@ -9,6 +9,10 @@ pub(super) const MINOR: u32 = 38;
 /// The version that introduced virtio-fs.
 pub(super) const OLDEST_MINOR: u32 = 31;
 pub(super) const DIRENT_ALIGNMENT: usize = 8;
+/// A bit of [`OpenIn::open_flags`].
+pub(super) const OPEN_KILL_SUIDGID: u32 = 1 << 0;
+/// A bit of [`TransferIn::transfer_flags`].
+pub(super) const WRITE_KILL_SUIDGID: u32 = 1 << 2;
 
 /// The operations that the server knows.
 pub(super) mod opcode {
@@ -30,6 +34,10 @@ pub(super) mod opcode {
     pub(crate) const STATFS: u32 = 17;
     pub(crate) const RELEASE: u32 = 18;
     pub(crate) const FSYNC: u32 = 20;
+    pub(crate) const SETXATTR: u32 = 21;
+    pub(crate) const GETXATTR: u32 = 22;
+    pub(crate) const LISTXATTR: u32 = 23;
+    pub(crate) const REMOVEXATTR: u32 = 24;
     pub(crate) const INIT: u32 = 26;
     pub(crate) const OPENDIR: u32 = 27;
     pub(crate) const READDIR: u32 = 28;
@@ -43,6 +51,7 @@ pub(super) mod opcode {
     pub(crate) const READDIRPLUS: u32 = 44;
     pub(crate) const RENAME2: u32 = 45;
     pub(crate) const LSEEK: u32 = 46;
+    pub(crate) const TMPFILE: u32 = 51;
 }
 
 /// Features negotiated by `INIT`.
@@ -61,15 +70,20 @@ pub(super) mod feature {
 /// Bits of [`SetattrIn::valid`].
 pub(super) mod fattr {
     pub(crate) const MODE: u32 = 1 << 0;
+    pub(crate) const UID: u32 = 1 << 1;
+    pub(crate) const GID: u32 = 1 << 2;
     pub(crate) const SIZE: u32 = 1 << 3;
     pub(crate) const ATIME: u32 = 1 << 4;
     pub(crate) const MTIME: u32 = 1 << 5;
+    pub(crate) const FH: u32 = 1 << 6;
     pub(crate) const ATIME_NOW: u32 = 1 << 7;
     pub(crate) const MTIME_NOW: u32 = 1 << 8;
+    pub(crate) const KILL_SUIDGID: u32 = 1 << 11;
 }
 
 /// Bits of [`OpenOut::open_flags`].
 pub(super) mod fopen {
+    pub(crate) const DIRECT_IO: u32 = 1 << 0;
     pub(crate) const KEEP_CACHE: u32 = 1 << 1;
     pub(crate) const NOFLUSH: u32 = 1 << 5;
 }
@@ -202,6 +216,22 @@ pub(super) struct LseekIn {
     pub(super) fh: u64,
     pub(super) offset: u64,
     pub(super) whence: u32,
+    pub(super) padding: u32,
+}
+
+/// The form that the guest sends unless `SETXATTR_EXT` is agreed on.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub(super) struct SetxattrIn {
+    pub(super) size: u32,
+    pub(super) flags: u32,
+}
+
+/// `fuse_getxattr_in` and `fuse_getxattr_out`, which have one layout.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct XattrSize {
+    pub(super) size: u32,
     pub(super) padding: u32,
 }
 

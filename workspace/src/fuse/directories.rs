@@ -83,9 +83,7 @@ impl Server {
                 0 => (b".".as_slice(), parent),
                 _ => (b"..".as_slice(), tree.parent(parent)?),
             };
-            let number = tree
-                .attributes(node)
-                .map_or(InodeNumber(node.0), |it| it.number);
+            let number = tree.number(node).unwrap_or(InodeNumber(node.0));
             let fits = page.has_room(name);
             if fits {
                 page.push(

@@ -2,19 +2,26 @@
 
 use std::os::fd::AsFd;
 
-use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
+use rustix::fs::{self, FallocateFlags, OFlags};
 use rustix::io::{Errno, Result};
 
-use super::abi::{CreateIn, FallocateIn, LseekIn, OpenIn, OpenOut, TransferIn, WriteOut, fopen};
+use super::abi::{
+    self, CreateIn, FallocateIn, LseekIn, OpenIn, OpenOut, TransferIn, WriteOut, fopen,
+};
 use super::{Exchange, MAX_TRANSFER_BYTES};
+use crate::data::Source;
 use crate::descriptors::{Access, File};
 use crate::handles::{Handle, HandleId};
 use crate::inodes::NodeId;
+use crate::tree::{Found, Growth};
 use crate::write::New;
 
 /// The guest drops its cached pages when it sees a new size or time, so they can outlast a close;
 /// and every write has reached the host by then, so there is nothing to flush.
 const OPEN_FLAGS: u32 = fopen::KEEP_CACHE | fopen::NOFLUSH;
+/// What is only written need not pass through the guest's cache, which the new time would empty
+/// anyway. That saves a copy, and the request for `security.capability` before a write.
+const WRITE_ONLY_FLAGS: u32 = OPEN_FLAGS | fopen::DIRECT_IO;
 const FALLOCATE_FLAGS: FallocateFlags = FallocateFlags::KEEP_SIZE
     .union(FallocateFlags::PUNCH_HOLE)
     .union(FallocateFlags::ZERO_RANGE);
@@ -31,33 +38,63 @@ impl Exchange<'_> {
             Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => return Err(Errno::STALE),
             other => other?,
         };
-        let opened = self.open_node(found.node, flags - OFlags::TRUNC)?;
-        self.put_entry(&found)?;
-        self.answer.put(&opened)
+        self.open_created(&found, flags)
+    }
+
+    pub(super) fn tmpfile(&mut self) -> Result<()> {
+        let CreateIn { flags, mode, .. } = self.arguments.fixed()?;
+        let (writer, making) = (self.writer(self.node)?, self.making(mode));
+        self.server.tree.ensure_directory(self.node)?;
+        self.server.handles.ensure_room()?;
+        let found = writer.create_unnamed(&mut self.server.tree, self.node, making)?;
+        self.open_created(&found, OFlags::from_bits_retain(flags))
     }
 
     pub(super) fn open(&mut self) -> Result<()> {
-        let OpenIn { flags, .. } = self.arguments.fixed()?;
-        let opened = self.open_node(self.node, OFlags::from_bits_retain(flags))?;
+        let OpenIn { flags, open_flags } = self.arguments.fixed()?;
+        let (node, flags) = (self.node, OFlags::from_bits_retain(flags));
+        self.server.handles.ensure_room()?;
+        match access_of(flags) {
+            Access::Write => self
+                .writer(node)?
+                .allow_writing(&mut self.server.tree, node)?,
+            Access::Read => self.server.tree.source(node).map(drop)?,
+        }
+        if flags.contains(OFlags::TRUNC) {
+            self.truncate(node, 0)?;
+            if open_flags & abi::OPEN_KILL_SUIDGID != 0 {
+                self.writer(node)?.disarm(&mut self.server.tree, node)?;
+            }
+        }
+        let opened = self.add_handle(node, flags)?;
         self.answer.put(&opened)
     }
 
     pub(super) fn read(&mut self) -> Result<()> {
         let transfer = self.transfer()?;
-        let file = self.file_to_read(transfer.fh)?;
+        let source = self.source(transfer.fh)?;
         self.answer
-            .read_from(file.as_fd(), transfer.offset, transfer.size as usize)
+            .read_from(&source, transfer.offset, transfer.size as usize)
     }
 
     /// An append needs nothing special: the guest sends the offset of the end.
     pub(super) fn write(&mut self) -> Result<()> {
-        let transfer = self.transfer()?;
-        let len = transfer.size as usize;
-        self.arguments.claim(len)?;
-        let file = self.file_to_change(transfer.fh)?;
-        let written = self
-            .arguments
-            .write_to(file.as_fd(), transfer.offset, len)?;
+        let TransferIn {
+            fh,
+            offset,
+            size,
+            transfer_flags,
+            ..
+        } = self.transfer()?;
+        self.arguments.claim(size as usize)?;
+        ensure_in_range(offset, size.into())?;
+        let (node, file) = self.file_to_change(fh)?;
+        if transfer_flags & abi::WRITE_KILL_SUIDGID != 0 {
+            self.writer(node)?.disarm(&mut self.server.tree, node)?;
+        }
+        let growth = Growth::Write(offset..offset + u64::from(size));
+        let write = || self.arguments.write_to(file.as_fd(), offset, size as usize);
+        let written = self.server.tree.metered(node, &file, growth, write)?;
         self.answer.put(&WriteOut {
             size: written as u32,
             padding: 0,
@@ -77,25 +114,35 @@ impl Exchange<'_> {
             return Err(Errno::OPNOTSUPP);
         }
         ensure_in_range(offset, length)?;
-        fs::fallocate(self.file_to_change(fh)?, flags, offset, length)
+        let growth = match flags.contains(FallocateFlags::PUNCH_HOLE) {
+            true => Growth::None,
+            false => Growth::Allocate(offset..offset + length),
+        };
+        let (node, file) = self.file_to_change(fh)?;
+        let allocate = || fs::fallocate(&file, flags, offset, length);
+        self.server.tree.metered(node, &file, growth, allocate)
     }
 
     pub(super) fn lseek(&mut self) -> Result<()> {
         let LseekIn {
             fh, offset, whence, ..
         } = self.arguments.fixed()?;
-        let target = match whence.cast_signed() {
-            libc::SEEK_DATA => SeekFrom::Data(offset),
-            libc::SEEK_HOLE => SeekFrom::Hole(offset),
+        let source = self.source(fh)?;
+        if offset >= source.footprint()?.size {
+            return Err(Errno::NXIO);
+        }
+        let position = match (whence.cast_signed(), source.next_data(offset)?) {
+            (libc::SEEK_DATA, data) => data.ok_or(Errno::NXIO)?.start,
+            (libc::SEEK_HOLE, Some(data)) if data.start == offset => data.end,
+            (libc::SEEK_HOLE, _) => offset,
             _ => return Err(Errno::INVAL),
         };
-        let position = fs::seek(self.file_to_read(fh)?, target)?;
         self.answer.put(&position)
     }
 
     pub(super) fn fsync(&mut self) -> Result<()> {
         let handle = self.server.handles.get(HandleId(self.arguments.fixed()?))?;
-        match self.writer() {
+        match self.writer(handle.node) {
             Ok(writer) => writer.sync(&mut self.server.tree, handle.node),
             Err(_) => Ok(()),
         }
@@ -107,31 +154,43 @@ impl Exchange<'_> {
     }
 
     pub(super) fn truncate(&mut self, node: NodeId, size: u64) -> Result<()> {
-        let writer = self.writer()?;
+        let writer = self.writer(node)?;
         let tree = &mut self.server.tree;
         tree.ensure_regular(node)?;
         ensure_in_range(0, size)?;
         writer.allow_writing(tree, node)?;
-        fs::ftruncate(writer.file_to_change(tree, node, size)?, size)
+        let file = writer.file_to_change(tree, node, size)?;
+        tree.metered(node, &file, Growth::None, || fs::ftruncate(&file, size))
     }
 
-    fn open_node(&mut self, node: NodeId, flags: OFlags) -> Result<OpenOut> {
-        self.server.handles.ensure_room()?;
-        let access = if flags.intersects(OFlags::WRONLY | OFlags::RDWR) {
-            self.writer()?.allow_writing(&mut self.server.tree, node)?;
-            Access::Write
-        } else {
-            self.server.tree.file(node, Access::Read)?;
-            Access::Read
-        };
-        if flags.contains(OFlags::TRUNC) {
-            self.truncate(node, 0)?;
+    /// A file that has just been made is open already, and needs none of the usual checks.
+    fn open_created(&mut self, found: &Found, flags: OFlags) -> Result<()> {
+        let opened = self.add_handle(found.node, flags)?;
+        let tree = &mut self.server.tree;
+        // Without write permission on the host, it could not be opened again.
+        if tree.layer.data(found.node).is_none() && !found.attributes.permissions.owner_may_write()
+        {
+            tree.descriptors.pin(found.node)?;
         }
-        let inodes = &mut self.server.tree.inodes;
-        let id = self.server.handles.open(inodes, Handle { node, access })?;
+        self.put_entry(found)?;
+        self.answer.put(&opened)
+    }
+
+    fn add_handle(&mut self, node: NodeId, flags: OFlags) -> Result<OpenOut> {
+        let (tree, access) = (&mut self.server.tree, access_of(flags));
+        let id = self
+            .server
+            .handles
+            .open(&mut tree.inodes, Handle { node, access })?;
+        tree.lingering.remove(&node);
+        let is_write_only = flags & OFlags::ACCMODE == OFlags::WRONLY;
         Ok(OpenOut {
             fh: id.0,
-            open_flags: OPEN_FLAGS,
+            open_flags: if is_write_only {
+                WRITE_ONLY_FLAGS
+            } else {
+                OPEN_FLAGS
+            },
             ..OpenOut::default()
         })
     }
@@ -144,18 +203,26 @@ impl Exchange<'_> {
         Ok(transfer)
     }
 
-    fn file_to_read(&mut self, handle: u64) -> Result<File> {
+    fn source(&mut self, handle: u64) -> Result<Source> {
         let handle = self.server.handles.get(HandleId(handle))?;
-        self.server.tree.file(handle.node, Access::Read)
+        self.server.tree.source(handle.node)
     }
 
-    fn file_to_change(&mut self, handle: u64) -> Result<File> {
-        let writer = self.writer()?;
-        let handle = self.server.handles.get(HandleId(handle))?;
-        if handle.access != Access::Write {
+    fn file_to_change(&mut self, handle: u64) -> Result<(NodeId, File)> {
+        let Handle { node, access } = self.server.handles.get(HandleId(handle))?;
+        let writer = self.writer(node)?;
+        if access != Access::Write {
             return Err(Errno::BADF);
         }
-        writer.file_to_change(&mut self.server.tree, handle.node, u64::MAX)
+        let file = writer.file_to_change(&mut self.server.tree, node, u64::MAX)?;
+        Ok((node, file))
+    }
+}
+
+fn access_of(flags: OFlags) -> Access {
+    match flags.intersects(OFlags::WRONLY | OFlags::RDWR) {
+        true => Access::Write,
+        false => Access::Read,
     }
 }
 

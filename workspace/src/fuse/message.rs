@@ -7,11 +7,14 @@ use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::abi::{InHeader, OutHeader};
+use crate::data::{Piece, Source};
 use crate::name::Name;
 use crate::transport::{Reply, Request};
 
 /// Room for the longest strings that a request can rightly end with: a name and a link's target.
 const MAX_STRING_BYTES: usize = Name::MAX_BYTES + 1 + libc::PATH_MAX as usize;
+/// What the holes in a packed file are read from.
+static ZEROS: [u8; 4096] = [0; 4096];
 
 /// What follows a request's header.
 pub(super) struct Arguments<'a> {
@@ -54,6 +57,16 @@ impl<'a> Arguments<'a> {
         }
     }
 
+    /// The string and the `len` bytes after it that make up the rest of the request.
+    pub(super) fn string_and_bytes(&mut self, len: usize) -> Result<(Vec<u8>, Vec<u8>)> {
+        self.claim(len)?;
+        let (string, mut bytes) = (self.strings()?, vec![0; len]);
+        self.request
+            .read_exact(&mut bytes)
+            .map_err(|_| Errno::INVAL)?;
+        Ok((string, bytes))
+    }
+
     /// Writes the next `len` bytes to `file`. The count is short only if the host's was.
     pub(super) fn write_to(
         &mut self,
@@ -84,7 +97,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// The rest of the request, less the NUL that must end it.
-    fn strings(&mut self) -> Result<Vec<u8>> {
+    pub(super) fn strings(&mut self) -> Result<Vec<u8>> {
         if self.remaining > MAX_STRING_BYTES {
             return Err(Errno::NAMETOOLONG);
         }
@@ -128,30 +141,34 @@ impl<'a> Answer<'a> {
         Ok(())
     }
 
-    /// Adds `len` bytes of `file`, or fewer if the file ends: that is what the guest takes a
-    /// short read to mean.
-    pub(super) fn read_from(
-        &mut self,
-        file: BorrowedFd<'_>,
-        offset: u64,
-        len: usize,
-    ) -> Result<()> {
+    /// Adds `len` bytes of `source`, or fewer if it ends: that is what the guest takes a short
+    /// read to mean.
+    pub(super) fn read_from(&mut self, source: &Source, offset: u64, len: usize) -> Result<()> {
         if len > self.room() {
             return Err(Errno::INVAL);
         }
-        let mut done = 0;
-        while done < len {
-            match self
-                .reply
-                .read_from_file(self.len + done, file, offset + done as u64, len - done)
-            {
-                Ok(0) => break,
-                Ok(read) => done += read,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(errno_of(&error)),
+        let (start, end) = (self.len, self.len + len);
+        while self.len < end {
+            let at_most = |available: u64| available.min((end - self.len) as u64) as usize;
+            match source.piece(offset + (self.len - start) as u64) {
+                Piece::File {
+                    file,
+                    position,
+                    len,
+                } => {
+                    let len = at_most(len);
+                    match self.reply.read_from_file(self.len, file, position, len) {
+                        Ok(0) => break,
+                        Ok(read) => self.len += read,
+                        Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                        Err(error) => return Err(errno_of(&error)),
+                    }
+                }
+                Piece::Zeros(len) => self.put(ZEROS.get(..at_most(len)).unwrap_or(&ZEROS))?,
+                Piece::Bytes(bytes) => self.put(bytes.get(..end - self.len).unwrap_or(bytes))?,
+                Piece::End => break,
             }
         }
-        self.len += done;
         Ok(())
     }
 

@@ -7,16 +7,14 @@ use rustix::io::{Errno, Result};
 
 use super::Exchange;
 use super::abi::{Attr, AttrOut, EntryOut, SetattrIn, StatfsOut, fattr};
-use crate::attributes::{Attributes, Permissions, Time};
-use crate::layer::Store;
+use crate::attributes::{Attributes, BLOCK_BYTES, Permissions, Time};
 use crate::name::Name;
 use crate::tree::Found;
 use crate::write::NewTime;
-use crate::{Mode, Server};
+use crate::{Mode, Owner, Server};
 
 /// How long the guest may go without noticing a change that the host has made.
 const CACHE_SECONDS: u64 = 1;
-const BLOCK_BYTES: u32 = 4096;
 /// Programs size their buffers by this, and each write is a round trip.
 const PREFERRED_IO_BYTES: u32 = 64 << 10;
 const NANOSECONDS_PER_SECOND: u32 = 1_000_000_000;
@@ -39,7 +37,7 @@ impl Server {
     /// one that has the name, so it lets the guest remember nothing.
     pub(super) fn absence(&self) -> EntryOut {
         EntryOut {
-            entry_valid: if self.tree.host.is_some() {
+            entry_valid: if self.tree.hosts.workspace.is_some() {
                 CACHE_SECONDS
             } else {
                 0
@@ -58,6 +56,7 @@ impl Server {
 
     /// The host's device numbers mean something else in the guest, and are left out.
     fn encode(&self, attributes: &Attributes) -> Attr {
+        let owner = attributes.owner.unwrap_or(self.owner);
         Attr {
             ino: attributes.number.0,
             size: attributes.size,
@@ -70,8 +69,8 @@ impl Server {
             ctimensec: attributes.changed.nanoseconds,
             mode: attributes.kind.as_raw_mode() | attributes.permissions.bits(),
             nlink: attributes.links,
-            uid: self.owner.uid,
-            gid: self.owner.gid,
+            uid: owner.uid,
+            gid: owner.gid,
             blksize: PREFERRED_IO_BYTES,
             ..Attr::default()
         }
@@ -88,10 +87,9 @@ impl Exchange<'_> {
         })
     }
 
-    /// A change of owner succeeds and does nothing, so that `tar` and `cp -p` work as root.
     pub(super) fn setattr(&mut self) -> Result<()> {
         let new: SetattrIn = self.arguments.fixed()?;
-        let writer = self.writer()?;
+        let writer = self.writer(self.node)?;
         let has = |bit| new.valid & bit != 0;
         let time = |given, now, seconds, nanoseconds| match (has(given), has(now)) {
             (_, true) => Ok(NewTime::Now),
@@ -109,13 +107,29 @@ impl Exchange<'_> {
             self.truncate(self.node, new.size)?;
         }
         let tree = &mut self.server.tree;
+        // The guest asks for nothing at all if it leaves only the mode's bits to be dropped.
+        if has(fattr::KILL_SUIDGID) || new.valid & !fattr::FH == 0 {
+            writer.disarm(tree, self.node)?;
+        }
+        if has(fattr::UID | fattr::GID) {
+            let usual = self.server.owner;
+            let old = tree
+                .layer
+                .record(self.node)
+                .and_then(|it| it.attributes.owner)
+                .unwrap_or(usual);
+            let owner = Owner {
+                uid: if has(fattr::UID) { new.uid } else { old.uid },
+                gid: if has(fattr::GID) { new.gid } else { old.gid },
+            };
+            writer.set_owner(tree, self.node, (owner != usual).then_some(owner))?;
+        }
         if has(fattr::MODE) {
             let kind = tree.inodes.get(self.node)?.kind;
             if kind.is_symlink() {
                 return Err(Errno::OPNOTSUPP);
             }
-            let permissions = Permissions::of_mode(new.mode).unprivileged(kind);
-            writer.set_permissions(tree, self.node, permissions)?;
+            writer.set_permissions(tree, self.node, Permissions::of_mode(new.mode))?;
         }
         if (accessed, modified) != (NewTime::Unchanged, NewTime::Unchanged) {
             writer.set_times(tree, self.node, accessed, modified)?;
@@ -128,28 +142,42 @@ impl Exchange<'_> {
         self.answer.put(&*target)
     }
 
-    /// Describes the file system that the guest's writes would go to.
+    /// Describes the file system that the guest's writes would go to, or the quota if that is less.
     pub(super) fn statfs(&mut self) -> Result<()> {
-        let tree = &self.server.tree;
-        let directory = match (self.server.mode, &tree.host) {
-            (Some(Mode::Copy), _) | (_, None) => tree.store.as_ref().map(Store::directory),
-            (_, Some(host)) => Some(host.root().as_fd()),
+        let is_writable = self.writer(self.node).is_ok();
+        let tree = &mut self.server.tree;
+        tree.reclaim();
+        let directory = match tree.host(self.node) {
+            Ok(host) if !is_writable || self.server.mode != Some(Mode::Copy) => {
+                Some(host.root().as_fd())
+            }
+            _ => tree.store.scratch.as_ref().map(AsFd::as_fd),
         };
         let mut out = StatfsOut {
-            bsize: BLOCK_BYTES,
-            frsize: BLOCK_BYTES,
+            bsize: BLOCK_BYTES as u32,
+            frsize: BLOCK_BYTES as u32,
             namelen: Name::MAX_BYTES as u32,
             ..StatfsOut::default()
         };
         if let Some(directory) = directory {
             let host = fs::fstatfs(directory)?;
-            out.blocks = host.f_blocks;
-            out.bfree = host.f_bfree;
-            out.bavail = host.f_bavail;
+            let unit = host.f_frsize.try_into().unwrap_or(BLOCK_BYTES);
+            let blocks = |count: u64| count.saturating_mul(unit) / BLOCK_BYTES;
+            out.blocks = blocks(host.f_blocks);
+            out.bfree = blocks(host.f_bfree);
+            out.bavail = blocks(host.f_bavail);
             out.files = host.f_files;
             out.ffree = host.f_ffree;
-            out.bsize = host.f_bsize.try_into().unwrap_or(BLOCK_BYTES);
-            out.frsize = host.f_frsize.try_into().unwrap_or(BLOCK_BYTES);
+        }
+        let (quota, used) = (tree.quota, tree.usage());
+        if is_writable && quota.bytes != u64::MAX {
+            out.blocks = quota.bytes / BLOCK_BYTES;
+            out.bfree = quota.bytes.saturating_sub(used.bytes) / BLOCK_BYTES;
+            out.bavail = out.bavail.min(out.bfree);
+        }
+        if is_writable && quota.inodes != u64::MAX {
+            out.files = quota.inodes;
+            out.ffree = quota.inodes.saturating_sub(used.inodes);
         }
         self.answer.put(&out)
     }

@@ -1,7 +1,8 @@
 //! The FUSE protocol: from a request's bytes to an operation, and from its result to a reply.
 //!
-//! Whatever the guest sent is checked here, once. The caller's ids are ignored: virtio-fs has the
-//! guest's kernel check permissions, and nothing on the host depends on its doing so.
+//! Whatever the guest sent is checked here, once. The caller's ids only name the owner of a new
+//! file in the layer: virtio-fs has the guest's kernel check permissions, and nothing on the host
+//! depends on its doing so.
 
 mod abi;
 mod directories;
@@ -10,6 +11,7 @@ mod message;
 mod metadata;
 mod names;
 mod session;
+mod xattrs;
 
 use rustix::io::{Errno, Result};
 
@@ -18,8 +20,9 @@ use self::directories::Detail;
 use self::message::{Answer, Arguments};
 use crate::inodes::NodeId;
 use crate::transport::{Reply, Request};
+use crate::volume::Volume;
 use crate::write::{CopyOnWrite, WriteThrough, Writer};
-use crate::{Mode, Server};
+use crate::{Mode, Owner, Server};
 
 /// The most data that one request or reply carries.
 const MAX_TRANSFER_BYTES: u32 = 1 << 20;
@@ -29,6 +32,7 @@ struct Exchange<'a> {
     server: &'a mut Server,
     /// The inode that the header names. It need not exist.
     node: NodeId,
+    caller: Owner,
     arguments: Arguments<'a>,
     answer: Answer<'a>,
 }
@@ -45,6 +49,10 @@ pub(crate) fn exchange(
     let mut exchange = Exchange {
         server,
         node: NodeId(header.nodeid),
+        caller: Owner {
+            uid: header.uid,
+            gid: header.gid,
+        },
         arguments,
         answer: Answer::new(reply),
     };
@@ -68,6 +76,11 @@ impl Exchange<'_> {
             opcode::READLINK => self.readlink(),
             opcode::STATFS => self.statfs(),
 
+            opcode::GETXATTR => self.getxattr(),
+            opcode::LISTXATTR => self.listxattr(),
+            opcode::SETXATTR => self.setxattr(),
+            opcode::REMOVEXATTR => self.removexattr(),
+
             opcode::LOOKUP => self.lookup(),
             opcode::MKNOD => self.mknod(),
             opcode::MKDIR => self.mkdir(),
@@ -79,6 +92,7 @@ impl Exchange<'_> {
             opcode::RENAME2 => self.rename2(),
 
             opcode::CREATE => self.create(),
+            opcode::TMPFILE => self.tmpfile(),
             opcode::OPEN => self.open(),
             opcode::READ => self.read(),
             opcode::WRITE => self.write(),
@@ -96,10 +110,15 @@ impl Exchange<'_> {
         }
     }
 
-    /// The only way for a request to change anything.
-    fn writer(&self) -> Result<&'static dyn Writer> {
+    /// The only way for a request to change `node`, or the names in it.
+    fn writer(&self, node: NodeId) -> Result<&'static dyn Writer> {
         match self.server.mode {
+            _ if node.volume() != Volume::WORKSPACE => Err(Errno::ROFS),
             Some(Mode::Copy) => Ok(&CopyOnWrite),
+            // A deleted file that was rescued for a save.
+            Some(Mode::WriteThrough) if self.server.tree.layer.data(node).is_some() => {
+                Ok(&CopyOnWrite)
+            }
             Some(Mode::WriteThrough) => Ok(&WriteThrough),
             Some(Mode::ReadOnly) | None => Err(Errno::ROFS),
         }

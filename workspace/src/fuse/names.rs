@@ -9,14 +9,22 @@ use crate::attributes::Permissions;
 use crate::inodes::{NodeId, Place};
 use crate::name::Name;
 use crate::tree::Found;
-use crate::write::{New, Rename};
+use crate::volume::Volume;
+use crate::write::{Making, New, Rename};
 
 const SYMLINK_MODE: u32 = 0o777;
 
 impl Exchange<'_> {
     pub(super) fn lookup(&mut self) -> Result<()> {
-        let place = self.place()?;
-        match self.server.tree.find(&place)? {
+        let name = self.arguments.strings()?;
+        let found = match Volume::named(&name) {
+            Some(volume) if self.node == NodeId::ROOT => Some(self.mount_root(volume)?),
+            _ => {
+                let place = self.place_in(self.node, Name::new(&name)?)?;
+                self.server.tree.find(&place)?
+            }
+        };
+        match found {
             Some(found) => self.put_entry(&found),
             None => self.answer.put(&self.server.absence()),
         }
@@ -29,7 +37,7 @@ impl Exchange<'_> {
             FileType::RegularFile => New::File,
             FileType::Fifo => New::Fifo,
             FileType::Socket => New::Socket,
-            _ => return self.writer().and(Err(Errno::PERM)),
+            _ => return self.writer(self.node).and(Err(Errno::PERM)),
         };
         let found = self.make(&place, new, mode)?;
         self.put_entry(&found)
@@ -58,7 +66,10 @@ impl Exchange<'_> {
     pub(super) fn link(&mut self) -> Result<()> {
         let node = NodeId(self.arguments.fixed()?);
         let place = self.place()?;
-        let writer = self.writer()?;
+        let writer = self.writer(place.parent)?;
+        if node.volume() != place.parent.volume() {
+            return Err(Errno::XDEV);
+        }
         if self.server.tree.inodes.get(node)?.kind.is_dir() {
             return Err(Errno::PERM);
         }
@@ -98,14 +109,36 @@ impl Exchange<'_> {
     }
 
     pub(super) fn make(&mut self, place: &Place, new: New<'_>, mode: u32) -> Result<Found> {
-        let permissions = Permissions::of_mode(mode).unprivileged(new.kind());
-        self.writer()?
-            .create(&mut self.server.tree, place, new, permissions)
+        let making = self.making(mode);
+        self.writer(place.parent)?
+            .create(&mut self.server.tree, place, new, making)
+    }
+
+    /// What the guest's root makes belongs to the usual owner, so that both can go on with it.
+    pub(super) fn making(&self, mode: u32) -> Making {
+        let usual = self.server.owner;
+        Making {
+            permissions: Permissions::of_mode(mode),
+            usual,
+            creator: if self.caller.uid == 0 {
+                usual
+            } else {
+                self.caller
+            },
+        }
     }
 
     pub(super) fn put_entry(&mut self, found: &Found) -> Result<()> {
         let entry = self.server.hand_out(found)?;
         self.answer.put(&entry)
+    }
+
+    /// An error, unlike an absence, is not cached, and the mount may yet be bound.
+    fn mount_root(&mut self, volume: Volume) -> Result<Found> {
+        let tree = &mut self.server.tree;
+        tree.hosts.get(volume).map_err(|_| Errno::NOENT)?;
+        let root = tree.inodes.add_root(volume)?;
+        tree.describe(root)
     }
 
     fn place_in(&self, parent: NodeId, name: Name) -> Result<Place> {
@@ -115,7 +148,7 @@ impl Exchange<'_> {
 
     fn remove(&mut self, objection: fn(FileType) -> Option<Errno>) -> Result<()> {
         let place = self.place()?;
-        let writer = self.writer()?;
+        let writer = self.writer(self.node)?;
         let found = self.server.tree.find(&place)?.ok_or(Errno::NOENT)?;
         match objection(found.attributes.kind) {
             Some(errno) => Err(errno),
@@ -127,7 +160,8 @@ impl Exchange<'_> {
         let (old, new) = self.arguments.name_and_string()?;
         let from = self.place_in(self.node, old)?;
         let to = self.place_in(directory, Name::new(&new)?)?;
-        self.writer()?
+        self.writer(from.parent)?;
+        self.writer(to.parent)?
             .rename(&mut self.server.tree, &from, &to, how)
     }
 }

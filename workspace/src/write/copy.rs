@@ -6,15 +6,19 @@
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 
-use super::{New, NewTime, Rename, Writer};
+use super::{Making, New, NewTime, Rename, Writer};
+use crate::Owner;
 use crate::attributes::{Attributes, InodeNumber, Permissions, Time};
+use crate::data::{Footprint, Source};
 use crate::descriptors::{Access, File};
-use crate::inodes::{NodeId, Place};
+use crate::inodes::{MAX_SERIAL, NodeId, Place};
 use crate::layer::{Content, Entry, Record};
 use crate::tree::{Found, Tree};
+use crate::volume::Volume;
+use crate::xattrs::{XattrChange, XattrName};
 
 /// Sets the layer's inode numbers apart from the host's, while a double can still hold them.
-const LAYER_NUMBERS: u64 = 1 << 48;
+const LAYER_NUMBERS: u64 = MAX_SERIAL;
 
 pub(crate) struct CopyOnWrite;
 
@@ -24,34 +28,30 @@ impl Writer for CopyOnWrite {
         tree: &mut Tree,
         place: &Place,
         new: New<'_>,
-        permissions: Permissions,
+        making: Making,
     ) -> Result<Found> {
         prepare_new_name(tree, place)?;
-        let node = tree.inodes.add(new.kind())?;
-        let number = InodeNumber(LAYER_NUMBERS | node.0);
-        let mut attributes = Attributes::new(number, new.kind(), permissions, Time::now());
-        let content = match new {
-            New::File => {
-                let (id, file) = tree.store()?.create()?;
-                tree.keep_open(node, file, Access::Write);
-                Content::Data(id)
-            }
-            New::Symlink(target) => {
-                attributes.size = target.len() as u64;
-                Content::Symlink(target.into())
-            }
-            New::Directory | New::Fifo | New::Socket => Content::None,
-        };
-        let record = Record::new(attributes, content, place.parent);
-        tree.layer.add_record(node, record);
+        let node = make(tree, place.parent, new, making)?;
         attach(tree, place, node)?;
-        Ok(Found { node, attributes })
+        tree.describe(node)
+    }
+
+    fn create_unnamed(&self, tree: &mut Tree, parent: NodeId, making: Making) -> Result<Found> {
+        tree.layer.ensure_room()?;
+        prepare_directory(tree, parent)?;
+        let node = make(tree, parent, New::File, making)?;
+        tree.layer.record_mut(node)?.attributes.links = 0;
+        tree.describe(node)
     }
 
     fn link(&self, tree: &mut Tree, node: NodeId, place: &Place) -> Result<Found> {
         prepare_new_name(tree, place)?;
+        let is_open = tree.inodes.get(node)?.handles > 0;
         let record = take_over(tree, node)?;
-        if record.is_removed() {
+        // The guest's kernel asks this for no removed file but one made with `O_TMPFILE`.
+        if record.is_removed()
+            && !(is_open && record.base.is_none() && record.content.data().is_some())
+        {
             return Err(Errno::NOENT);
         }
         record.attributes.links = record.attributes.links.checked_add(1).ok_or(Errno::MLINK)?;
@@ -112,6 +112,38 @@ impl Writer for CopyOnWrite {
         Ok(())
     }
 
+    fn set_owner(&self, tree: &mut Tree, node: NodeId, new: Option<Owner>) -> Result<()> {
+        let attributes = &mut take_over(tree, node)?.attributes;
+        attributes.owner = new;
+        attributes.changed = Time::now();
+        Ok(())
+    }
+
+    fn disarm(&self, tree: &mut Tree, node: NodeId) -> Result<()> {
+        let Attributes {
+            kind, permissions, ..
+        } = tree.attributes(node)?;
+        if kind.is_dir() || permissions == permissions.disarmed() {
+            return Ok(());
+        }
+        self.set_permissions(tree, node, permissions.disarmed())
+    }
+
+    fn change_xattr(
+        &self,
+        tree: &mut Tree,
+        node: NodeId,
+        name: &XattrName,
+        change: XattrChange<'_>,
+    ) -> Result<()> {
+        if let XattrChange::Set(..) = change {
+            tree.layer.ensure_room()?;
+        }
+        let xattrs = tree.xattrs(node)?.changed(name, change)?;
+        take_over(tree, node)?.attributes.changed = Time::now();
+        tree.layer.set_xattrs(node, xattrs)
+    }
+
     fn set_times(
         &self,
         tree: &mut Tree,
@@ -136,30 +168,63 @@ impl Writer for CopyOnWrite {
 
     /// Copying waits for the first write, since many programs open for writing and only read.
     fn allow_writing(&self, tree: &mut Tree, node: NodeId) -> Result<()> {
-        tree.file(node, Access::Read).map(drop)
+        tree.source(node).map(drop)
     }
 
     fn file_to_change(&self, tree: &mut Tree, node: NodeId, keep: u64) -> Result<File> {
-        let current = match take_over(tree, node)?.content {
-            Content::Data(id) => Some(id),
-            _ => None,
+        let thawed = match take_over(tree, node)?.content.data() {
+            Some(id) => tree.store.thaw(id)?,
+            None => None,
         };
-        let store = tree.store()?;
-        let file = match current {
-            Some(id) if !store.is_sealed(id) => tree.file(node, Access::Write)?,
-            _ => copy_up(tree, node, keep)?,
+        let file = match thawed {
+            Some(id) => {
+                tree.layer.record_mut(node)?.content = Content::Data(id);
+                tree.file(node, Access::Write)?
+            }
+            None => copy_up(tree, node, keep)?,
         };
         let attributes = &mut tree.layer.record_mut(node)?.attributes;
-        attributes.permissions = attributes.permissions.unprivileged(attributes.kind);
         attributes.modified = Time::now();
         attributes.changed = attributes.modified;
         Ok(file)
     }
 
-    /// The layer does not outlive the monitor, so there is nothing to make durable.
+    /// Only a save makes the layer outlive the monitor, so there is nothing to make durable.
     fn sync(&self, _tree: &mut Tree, _node: NodeId) -> Result<()> {
         Ok(())
     }
+}
+
+/// Adds an inode to the layer, as yet without a name in `parent`.
+fn make(tree: &mut Tree, parent: NodeId, new: New<'_>, making: Making) -> Result<NodeId> {
+    tree.ensure_quota(0, 1)?;
+    let node = tree.inodes.add(Volume::WORKSPACE, new.kind())?;
+    let number = InodeNumber(LAYER_NUMBERS | node.0);
+    let mut attributes = Attributes::new(number, new.kind(), making.permissions, Time::now());
+    let (mut owner, above) = (making.creator, tree.layer.record_mut(parent)?.attributes);
+    if above.permissions.bits() & libc::S_ISGID != 0 {
+        owner.gid = above.owner.unwrap_or(making.usual).gid;
+        if new.kind().is_dir() {
+            attributes.permissions = attributes.permissions.with(libc::S_ISGID);
+        }
+    }
+    attributes.owner = (owner != making.usual).then_some(owner);
+    let content = match new {
+        New::File => {
+            let (id, file) = tree.store.create()?;
+            tree.keep_open(node, file, Access::Write);
+            Content::Data(id)
+        }
+        New::Symlink(target) => {
+            attributes.size = target.len() as u64;
+            Content::Symlink(target.into())
+        }
+        New::Directory | New::Fifo | New::Socket => Content::None,
+    };
+    let mut record = Record::new(attributes, content, parent);
+    record.is_charged = true;
+    tree.layer.add_record(node, record);
+    Ok(node)
 }
 
 /// Gives `node` a record in the layer, which changes nothing that the guest can see.
@@ -200,26 +265,38 @@ fn record_from_host(tree: &mut Tree, node: NodeId) -> Result<(Record, Option<Pla
     };
     let mut record = Record::new(attributes, content, tree.parent(node)?);
     record.base = Some(attributes);
-    let place = tree.locate(node).ok().and_then(|location| location.place);
-    Ok((record, place))
+    let location = tree.locate(node).ok();
+    if let Some(location) = location.as_ref().filter(|_| attributes.kind.is_file()) {
+        tree.note_served(location)?;
+    }
+    Ok((record, location.and_then(|it| it.place)))
 }
 
 /// Gives `node` a data file of its own, with the first `keep` of its bytes.
+///
+/// The host's bytes are kept too, for patches, unless they are masked.
 fn copy_up(tree: &mut Tree, node: NodeId, keep: u64) -> Result<File> {
-    let source = tree.file(node, Access::Read)?;
-    let (id, file) = match tree.layer.record_mut(node)?.content {
-        Content::Host => {
-            let (original, kept) = tree.store()?.copy(source, u64::MAX)?;
-            let store = tree.store()?;
-            let copy = store
-                .copy(kept, keep)
-                .inspect_err(|_| store.discard(original))?;
-            tree.layer.record_mut(node)?.original = Some(original);
-            copy
+    let (mut source, old) = (tree.source(node)?, tree.layer.data(node));
+    let Footprint { size, allocated } = source.footprint()?;
+    let mut original = None;
+    // A sealed file's copy takes its place in the quota.
+    if old.is_none() {
+        let is_kept = !tree.verdict(node)?.withholds();
+        let kept_bytes = if is_kept { allocated } else { 0 };
+        tree.ensure_quota(kept_bytes.saturating_add(allocated.min(keep)), 0)?;
+        if is_kept {
+            let (id, kept) = tree.store.copy(&source, size)?;
+            (original, source) = (Some(id), Source::File(kept.into()));
         }
-        _ => tree.store()?.copy(source, keep)?,
-    };
-    tree.layer.record_mut(node)?.content = Content::Data(id);
+    }
+    let copy = tree.store.copy(&source, size.min(keep));
+    if let Some(id) = if copy.is_ok() { old } else { original } {
+        tree.store.discard(id);
+    }
+    let (id, file) = copy?;
+    let record = tree.layer.record_mut(node)?;
+    record.content = Content::Data(id);
+    record.original = record.original.or(original);
     Ok(tree.keep_open(node, file, Access::Write))
 }
 
@@ -273,7 +350,7 @@ fn is_within(tree: &Tree, mut directory: NodeId, ancestor: &Found) -> Result<boo
 
 /// The entry that makes `place` empty.
 fn vacancy(tree: &mut Tree, place: &Place) -> Result<Option<Entry>> {
-    Ok(tree.find_on_host(place)?.map(|_| Entry::Removed))
+    Ok(tree.find_unhidden(place)?.map(|_| Entry::Removed))
 }
 
 fn set_entry(tree: &mut Tree, place: &Place, entry: Option<Entry>) {
@@ -310,12 +387,16 @@ fn note_entry_change(tree: &mut Tree, parent: NodeId, node: NodeId, gain: i32) -
 /// Counts one name fewer for `node`.
 fn drop_link(tree: &mut Tree, node: NodeId) -> Result<()> {
     let record = tree.layer.record_mut(node)?;
-    if !record.attributes.kind.is_dir() {
+    let kind = record.attributes.kind;
+    if kind.is_dir() {
+        record.attributes.links = 0;
+        record.content = Content::None;
+    } else {
         record.attributes.links = record.attributes.links.saturating_sub(1);
-        return Ok(());
     }
-    record.attributes.links = 0;
-    record.content = Content::None;
+    if record.is_removed() && !kind.is_file() {
+        tree.release(node);
+    }
     let hidden: Vec<_> = tree.layer.entries(node).map(|it| it.0.clone()).collect();
     for place in hidden {
         set_entry(tree, &place, None);

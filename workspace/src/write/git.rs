@@ -7,7 +7,6 @@ use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 
 use crate::inodes::{Inodes, NodeId, Place};
-use crate::name::Name;
 
 const REPOSITORY: &[&str] = &[".git"];
 /// `commondir` sends git to another directory for the rest.
@@ -20,30 +19,24 @@ const INNER_REPOSITORIES: &[&str] = &["modules", "worktrees"];
 /// Inside a repository that goes for directories and links too, since either could carry
 /// settings to where git looks for them.
 pub(super) fn guard_move(inodes: &Inodes, place: &Place, kind: FileType) -> Result<()> {
-    let path = path_to(inodes, place)?;
+    let path = inodes.path_to(place)?;
     let is_inside = path.iter().any(|name| is_one_of(name, REPOSITORY));
     refuse_if(is_protected(&path) || (is_inside && !kind.is_file()))
 }
 
 /// Refuses any change to what is at `place`.
 pub(super) fn guard_place(inodes: &Inodes, place: &Place) -> Result<()> {
-    refuse_if(is_protected(&path_to(inodes, place)?))
+    refuse_if(is_protected(&inodes.path_to(place)?))
 }
 
 /// Refuses any change to `node` if one of its known names is protected.
 pub(super) fn guard_node(inodes: &Inodes, node: NodeId) -> Result<()> {
     let places = inodes.get(node)?.places().iter();
-    let mut paths = places.filter_map(|place| path_to(inodes, place).ok());
+    let mut paths = places.filter_map(|place| inodes.path_to(place).ok());
     refuse_if(paths.any(|path| is_protected(&path)))
 }
 
-fn path_to<'a>(inodes: &'a Inodes, place: &'a Place) -> Result<Vec<&'a Name>> {
-    let mut path = inodes.path(place.parent)?;
-    path.push(&place.name);
-    Ok(path)
-}
-
-fn is_protected(mut path: &[&Name]) -> bool {
+fn is_protected(mut path: &[&[u8]]) -> bool {
     while let [name, rest @ ..] = path {
         if is_one_of(name, REPOSITORY) && is_setting(rest) {
             return true;
@@ -54,7 +47,7 @@ fn is_protected(mut path: &[&Name]) -> bool {
 }
 
 /// Judges a path relative to a `.git`. That itself counts, since it could be replaced whole.
-fn is_setting(path: &[&Name]) -> bool {
+fn is_setting(path: &[&[u8]]) -> bool {
     match path {
         [] => true,
         [first, rest @ ..] if is_one_of(first, INNER_REPOSITORIES) => {
@@ -64,8 +57,7 @@ fn is_setting(path: &[&Name]) -> bool {
     }
 }
 
-fn is_one_of(name: &Name, names: &[&str]) -> bool {
-    let name = name.as_bytes();
+fn is_one_of(name: &[u8], names: &[&str]) -> bool {
     names
         .iter()
         .any(|it| name.eq_ignore_ascii_case(it.as_bytes()))

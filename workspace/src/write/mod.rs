@@ -4,6 +4,7 @@
 mod copy;
 mod git;
 mod through;
+mod unnamed;
 
 pub(crate) use copy::CopyOnWrite;
 pub(crate) use through::WriteThrough;
@@ -11,10 +12,12 @@ pub(crate) use through::WriteThrough;
 use rustix::fs::FileType;
 use rustix::io::Result;
 
+use crate::Owner;
 use crate::attributes::{Permissions, Time};
 use crate::descriptors::File;
 use crate::inodes::{NodeId, Place};
 use crate::tree::{Found, Tree};
+use crate::xattrs::{XattrChange, XattrName};
 
 /// What a guest can make. Device nodes are not among them.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +41,15 @@ impl New<'_> {
     }
 }
 
+/// What a new inode is to be like.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Making {
+    pub(crate) permissions: Permissions,
+    /// The server's usual owner, and the one that the caller would give it.
+    pub(crate) usual: Owner,
+    pub(crate) creator: Owner,
+}
+
 /// What a rename does about an existing target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rename {
@@ -54,16 +66,14 @@ pub(crate) enum NewTime {
     At(Time),
 }
 
-/// The changes that a guest can ask for. Permissions arrive with their privileged bits dropped.
+/// The changes that a guest can ask for.
 pub(crate) trait Writer {
     /// Makes an inode at `place`, which must be free.
-    fn create(
-        &self,
-        tree: &mut Tree,
-        place: &Place,
-        new: New<'_>,
-        permissions: Permissions,
-    ) -> Result<Found>;
+    fn create(&self, tree: &mut Tree, place: &Place, new: New<'_>, making: Making)
+    -> Result<Found>;
+
+    /// Makes a regular file with no name, which [`Self::link`] may give it later.
+    fn create_unnamed(&self, tree: &mut Tree, parent: NodeId, making: Making) -> Result<Found>;
 
     /// Gives `node`, which is not a directory, another name.
     fn link(&self, tree: &mut Tree, node: NodeId, place: &Place) -> Result<Found>;
@@ -74,6 +84,21 @@ pub(crate) trait Writer {
     fn rename(&self, tree: &mut Tree, from: &Place, to: &Place, how: Rename) -> Result<()>;
 
     fn set_permissions(&self, tree: &mut Tree, node: NodeId, new: Permissions) -> Result<()>;
+
+    /// `None` stands for the server's usual owner.
+    fn set_owner(&self, tree: &mut Tree, node: NodeId, new: Option<Owner>) -> Result<()>;
+
+    /// Drops setuid and setgid, as a write or a change of owner does.
+    fn disarm(&self, tree: &mut Tree, node: NodeId) -> Result<()>;
+
+    /// Only for a regular file or a directory.
+    fn change_xattr(
+        &self,
+        tree: &mut Tree,
+        node: NodeId,
+        name: &XattrName,
+        change: XattrChange<'_>,
+    ) -> Result<()>;
 
     fn set_times(
         &self,

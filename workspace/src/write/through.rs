@@ -3,15 +3,21 @@
 //! The host's kernel enforces the rules of the file system. What is left to do here is to keep
 //! the inode table in step, and to hold on to files that a change would put out of reach.
 
+use std::os::fd::AsFd;
+
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps};
 use rustix::io::{Errno, Result};
 
-use super::{New, NewTime, Rename, Writer, git};
+use super::{Making, New, NewTime, Rename, Writer, git, unnamed};
+use crate::Owner;
 use crate::attributes::{Attributes, Permissions};
+use crate::data::Source;
 use crate::descriptors::{Access, File};
 use crate::host::{Status, open_beneath, open_directory};
 use crate::inodes::{NodeId, Place, Substitute};
-use crate::tree::{Found, Tree};
+use crate::secrets::Stamp;
+use crate::tree::{Found, Growth, Tree};
+use crate::xattrs::{XattrChange, XattrName, Xattrs};
 
 pub(crate) struct WriteThrough;
 
@@ -21,13 +27,16 @@ impl Writer for WriteThrough {
         tree: &mut Tree,
         place: &Place,
         new: New<'_>,
-        permissions: Permissions,
+        making: Making,
     ) -> Result<Found> {
         let kind = new.kind();
+        let permissions = making.permissions.unprivileged(kind);
         match new {
             New::Symlink(_) => git::guard_move(&tree.inodes, place, kind)?,
             _ => git::guard_place(&tree.inodes, place)?,
         }
+        tree.guard_secret_place(place, kind.is_dir())?;
+        tree.ensure_quota(0, 1)?;
         tree.inodes.ensure_room()?;
         if kind.is_file() && !permissions.owner_may_write() {
             tree.descriptors.ensure_room_to_pin()?;
@@ -45,13 +54,15 @@ impl Writer for WriteThrough {
             New::Symlink(target) => fs::symlinkat(target, &directory, name)?,
             New::Fifo | New::Socket => fs::mknodat(&directory, name, kind, mode, 0)?,
         }
+        tree.through.add(0, 1);
         let status = match &file {
-            Some(file) => tree.host()?.status(file)?,
+            Some(file) => tree.host(NodeId::ROOT)?.status(file)?,
             None => tree.find_on_host(place)?.ok_or(Errno::STALE)?,
         };
-        give_to_owner(tree, place, &status)?;
+        give_to_owner(tree, &directory, name, &status)?;
 
         tree.inodes.retire(status.identity);
+        note_written(tree, place, &status)?;
         let found = tree.observe(place, &status)?;
         if let Some(file) = file {
             tree.keep_open(found.node, file, Access::Write);
@@ -69,8 +80,21 @@ impl Writer for WriteThrough {
         }
     }
 
+    fn create_unnamed(&self, tree: &mut Tree, parent: NodeId, making: Making) -> Result<Found> {
+        let permissions = making.permissions.unprivileged(FileType::RegularFile);
+        let node = unnamed::create(tree, parent)?;
+        self.set_permissions(tree, node, permissions)?;
+        tree.describe(node)
+    }
+
     fn link(&self, tree: &mut Tree, node: NodeId, place: &Place) -> Result<Found> {
-        git::guard_node(&tree.inodes, node)?;
+        guard(tree, node)?;
+        tree.guard_secret_place(place, false)?;
+        tree.inodes.ensure_room()?;
+        if tree.inodes.get(node)?.remains.is_some() || tree.layer.record(node).is_some() {
+            git::guard_place(&tree.inodes, place)?;
+            return unnamed::link(tree, node, place);
+        }
         let source = tree.locate(node)?;
         let (kind, permissions) = (
             source.status.attributes.kind,
@@ -81,7 +105,7 @@ impl Writer for WriteThrough {
         if is_device || permissions != permissions.unprivileged(kind) {
             return Err(Errno::PERM);
         }
-        tree.inodes.ensure_room()?;
+        tree.ensure_quota(0, 1)?;
         let (directory, name) = (tree.host_directory(place.parent)?, place.name.as_bytes());
         fs::linkat(
             &source.directory,
@@ -90,11 +114,15 @@ impl Writer for WriteThrough {
             name,
             AtFlags::empty(),
         )?;
-        tree.find(place)?.ok_or(Errno::STALE)
+        tree.through.add(0, 1);
+        let status = tree.find_on_host(place)?.ok_or(Errno::STALE)?;
+        note_written(tree, place, &status)?;
+        tree.observe(place, &status)
     }
 
     fn remove(&self, tree: &mut Tree, place: &Place, found: &Found) -> Result<()> {
         git::guard_place(&tree.inodes, place)?;
+        tree.guard_secret_place(place, false)?;
         pin_if_open(tree, found.node)?;
         let flags = match found.attributes.kind {
             FileType::Directory => AtFlags::REMOVEDIR,
@@ -114,8 +142,15 @@ impl Writer for WriteThrough {
         let target = tree.find(to)?;
         let to_directory = tree.host_directory(to.parent)?;
         for found in [Some(source), target].iter().flatten() {
-            git::guard_move(&tree.inodes, from, found.attributes.kind)?;
-            git::guard_move(&tree.inodes, to, found.attributes.kind)?;
+            let kind = found.attributes.kind;
+            tree.guard_secret(found.node)?;
+            for place in [from, to] {
+                git::guard_move(&tree.inodes, place, kind)?;
+                tree.guard_secret_place(place, kind.is_dir())?;
+                if kind.is_dir() {
+                    tree.guard_anchor(place)?;
+                }
+            }
         }
         let flags = match how {
             Rename::Replace => RenameFlags::empty(),
@@ -125,6 +160,7 @@ impl Writer for WriteThrough {
         if let (Some(target), Rename::Replace) = (target, how) {
             pin_if_open(tree, target.node)?;
         }
+        let paths = (tree.inodes.host_path(from)?, tree.inodes.host_path(to)?);
         let (old, new) = (from.name.as_bytes(), to.name.as_bytes());
         fs::renameat_with(from_directory, old, to_directory, new, flags)?;
 
@@ -135,13 +171,21 @@ impl Writer for WriteThrough {
             None => {}
         }
         tree.inodes.moved(source.node, from, to);
+        let is_exchange = how == Rename::Exchange;
+        tree.served.rename(&paths.0, &paths.1, is_exchange);
+        tree.secrets.own.rename(&paths.0, &paths.1, is_exchange);
+        tree.claim(source.node);
+        if let Some(target) = target.filter(|_| is_exchange) {
+            tree.claim(target.node);
+        }
         Ok(())
     }
 
     fn set_permissions(&self, tree: &mut Tree, node: NodeId, new: Permissions) -> Result<()> {
-        git::guard_node(&tree.inodes, node)?;
+        guard(tree, node)?;
         let inode = tree.inodes.get(node)?;
         let (kind, has_writers) = (inode.kind, inode.writers > 0);
+        let new = new.unprivileged(kind);
         let mut on_host = reachable(new, kind);
         let mode = Mode::from_raw_mode(on_host.bits());
         match kind {
@@ -166,6 +210,43 @@ impl Writer for WriteThrough {
         Ok(())
     }
 
+    /// It succeeds and does nothing, so that `tar` and `cp -p` work as root.
+    fn set_owner(&self, _tree: &mut Tree, _node: NodeId, _new: Option<Owner>) -> Result<()> {
+        Ok(())
+    }
+
+    /// A file loses these bits when it is opened for writing, and its owner never changes.
+    fn disarm(&self, _tree: &mut Tree, _node: NodeId) -> Result<()> {
+        Ok(())
+    }
+
+    fn change_xattr(
+        &self,
+        tree: &mut Tree,
+        node: NodeId,
+        name: &XattrName,
+        change: XattrChange<'_>,
+    ) -> Result<()> {
+        guard(tree, node)?;
+        let is_file = tree.inodes.get(node)?.kind.is_file();
+        let file = match is_file {
+            true => tree.file(node, Access::Read)?,
+            false => tree.locate(node)?.open(Access::Read)?.into(),
+        };
+        Xattrs::of(&file)?.changed(name, change)?;
+        let apply = || match change {
+            XattrChange::Set(value, flags) => fs::fsetxattr(&file, name.as_bytes(), value, flags),
+            XattrChange::Remove => fs::fremovexattr(&file, name.as_bytes()),
+        };
+        if let XattrChange::Set(value, _) = change {
+            tree.ensure_quota(value.len() as u64, 0)?;
+        }
+        match is_file {
+            true => tree.metered(node, &file, Growth::None, apply),
+            false => apply(),
+        }
+    }
+
     fn set_times(
         &self,
         tree: &mut Tree,
@@ -173,7 +254,7 @@ impl Writer for WriteThrough {
         accessed: NewTime,
         modified: NewTime,
     ) -> Result<()> {
-        git::guard_node(&tree.inodes, node)?;
+        guard(tree, node)?;
         let times = Timestamps {
             last_access: timespec(accessed),
             last_modification: timespec(modified),
@@ -187,9 +268,13 @@ impl Writer for WriteThrough {
     }
 
     fn allow_writing(&self, tree: &mut Tree, node: NodeId) -> Result<()> {
-        git::guard_node(&tree.inodes, node)?;
+        guard(tree, node)?;
         let file = tree.file(node, Access::Write)?;
-        let permissions = tree.host()?.status(&file)?.attributes.permissions;
+        let permissions = tree
+            .host(NodeId::ROOT)?
+            .status(&file)?
+            .attributes
+            .permissions;
         // The host's kernel would leave these bits on a file that root writes to.
         let unprivileged = permissions.unprivileged(FileType::RegularFile);
         if permissions != unprivileged {
@@ -202,16 +287,39 @@ impl Writer for WriteThrough {
     }
 
     fn file_to_change(&self, tree: &mut Tree, node: NodeId, _keep: u64) -> Result<File> {
+        tree.guard_secret(node)?;
         tree.file(node, Access::Write)
     }
 
     fn sync(&self, tree: &mut Tree, node: NodeId) -> Result<()> {
         if tree.inodes.get(node)?.kind.is_dir() {
             fs::fsync(open_directory(&tree.host_directory(node)?, b".")?)
+        } else if let Source::File(file) = tree.source(node)? {
+            fs::fsync(file)
         } else {
-            fs::fsync(tree.file(node, Access::Read)?)
+            Ok(())
         }
     }
+}
+
+/// Refuses a change to one of git's settings, or to a masked file.
+fn guard(tree: &mut Tree, node: NodeId) -> Result<()> {
+    git::guard_node(&tree.inodes, node)?;
+    tree.guard_secret(node)
+}
+
+/// Notes that the guest has put `made` at `place`, and so knows what is in it.
+pub(super) fn note_written(tree: &mut Tree, place: &Place, made: &Status) -> Result<()> {
+    let (kind, path) = (made.attributes.kind, tree.inodes.host_path(place)?);
+    if kind.is_file() && tree.may_be_secret(place) {
+        tree.secrets
+            .own
+            .insert(path.clone(), Stamp::of(&made.attributes));
+    }
+    if kind.is_file() || kind.is_symlink() {
+        tree.served.insert(path, ());
+    }
+    Ok(())
 }
 
 /// The permissions to set on the host when the guest asks for `permissions`.
@@ -226,19 +334,24 @@ fn reachable(permissions: Permissions, kind: FileType) -> Permissions {
     }
 }
 
-/// Hands what root has just made to the owner of the workspace.
-fn give_to_owner(tree: &mut Tree, place: &Place, made: &Status) -> Result<()> {
-    let (uid, gid) = tree.host()?.owner();
+/// Hands what root has just made to the owner of the workspace. An empty `name` means that
+/// `directory` is the thing itself.
+pub(super) fn give_to_owner(
+    tree: &Tree,
+    directory: impl AsFd,
+    name: &[u8],
+    made: &Status,
+) -> Result<()> {
+    let (uid, gid) = tree.host(NodeId::ROOT)?.owner();
     if !made.owner.0.is_root() || made.owner == (uid, gid) {
         return Ok(());
     }
-    let (directory, name) = (tree.host_directory(place.parent)?, place.name.as_bytes());
     match fs::chownat(
         directory,
         name,
         Some(uid),
         Some(gid),
-        AtFlags::SYMLINK_NOFOLLOW,
+        AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH,
     ) {
         // The root of a user namespace is an ordinary user, who keeps what it makes.
         Err(Errno::PERM | Errno::INVAL) => Ok(()),
@@ -262,7 +375,17 @@ fn pin_if_open(tree: &mut Tree, node: NodeId) -> Result<()> {
 }
 
 fn note_removal(tree: &mut Tree, place: &Place, found: &Found) -> Result<()> {
+    let path = tree.inodes.host_path(place)?;
+    tree.served.remove(&path);
+    tree.secrets.own.remove(&path);
     tree.inodes.remove_place(found.node, place);
+    let attributes = &found.attributes;
+    if attributes.is_hard_linked() || !attributes.kind.is_file() {
+        tree.through.free(0, 1);
+    } else if !tree.descriptors.is_pinned(found.node) {
+        // An open file is freed when it is closed.
+        tree.through.free(attributes.allocated_bytes(), 1);
+    }
     if !found.attributes.is_hard_linked() {
         tree.inodes.tie_to_place(found.node);
         let remains = Attributes {

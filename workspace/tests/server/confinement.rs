@@ -281,8 +281,8 @@ fn the_listed_system_calls_are_enough() {
         SYS_madvise,
     ];
     let thread = [SYS_exit, SYS_futex, SYS_rt_sigprocmask, SYS_sigaltstack];
-    let transport = [SYS_pread64, SYS_pwrite64, SYS_fcntl];
-    let calls = [SYSCALLS, &allocator, &thread, &transport].concat();
+    let debug = [SYS_fcntl];
+    let calls = [SYSCALLS, &allocator, &thread, &debug].concat();
     let filter = SeccompFilter::new(
         calls.into_iter().map(|call| (call, Vec::new())).collect(),
         SeccompAction::KillProcess,
@@ -300,6 +300,6 @@ fn the_listed_system_calls_are_enough() {
             tour(&mut guest).unwrap();
             (guest.server.changes() > 0, guest.server.save().is_ok())
         });
-        assert_eq!(confined.join().unwrap(), (mode == Mode::Copy, false));
+        assert_eq!(confined.join().unwrap(), (mode == Mode::Copy, true));
     }
 }

@@ -79,7 +79,6 @@ fn a_binding_that_cannot_work_is_refused() {
         server.bind(rig.binding(Mode::Copy)),
         Err(Error::AlreadyBound)
     ));
-    assert!(matches!(server.save(), Err(Error::SaveWithDirectory)));
 }
 
 #[test]
@@ -90,16 +89,21 @@ fn an_emptied_workspace_is_saved_with_its_root_handles() {
     assert_eq!(timeouts(&mut guest).1, 0);
     let root = guest.opendir("").unwrap();
     let temporary = guest.create("temporary", 0o600).unwrap();
-    assert!(matches!(guest.server.save(), Err(Error::SaveWithFiles)));
+    assert!(guest.server.save().unwrap().needs_data());
     guest.unlink("temporary").unwrap();
-    assert!(matches!(guest.server.save(), Err(Error::SaveWithFiles)));
+    assert!(guest.server.save().unwrap().needs_data());
     guest.close(temporary);
+    assert!(!guest.server.save().unwrap().needs_data());
 
     let saved = serde_json::to_string(&guest.server.save().unwrap()).unwrap();
     guest.server = Server::restore(serde_json::from_str(&saved).unwrap()).unwrap();
     assert_eq!(timeouts(&mut guest), (0, 0));
     guest.server.bind(rig.binding(Mode::ReadOnly)).unwrap();
     assert_eq!(guest.page(READDIR, root, 2).unwrap()[0].name, "file");
+    assert_eq!(
+        guest.stat("").unwrap(),
+        rig.mount(Mode::Copy).stat("").unwrap()
+    );
     assert_ne!(guest.node("file").unwrap(), temporary.node);
     assert_ne!(guest.opendir("").unwrap().handle, root.handle);
 }
@@ -113,11 +117,11 @@ fn a_share_carries_on_in_a_copy_of_its_directory() {
     let temporary = guest.create("temporary", 0o600).unwrap();
     guest.unlink("temporary").unwrap();
     assert!(matches!(
-        guest.server.save_share(),
+        guest.server.save(),
         Err(Error::SaveWithPinnedFile)
     ));
     guest.close(temporary);
-    let saved = serde_json::to_value(guest.server.save_share().unwrap()).unwrap();
+    let saved = serde_json::to_value(guest.server.save().unwrap()).unwrap();
 
     std::fs::create_dir(copy.host("logs")).unwrap();
     std::fs::write(copy.host("logs/today"), "one").unwrap();
@@ -127,13 +131,9 @@ fn a_share_carries_on_in_a_copy_of_its_directory() {
     assert_eq!(guest.node("logs/today").unwrap(), log.node);
     assert_eq!(std::fs::read(copy.host("logs/today")).unwrap(), b"one two");
 
-    for place in [
-        json!([2, b"itself"]),
-        json!([3, b"in a file"]),
-        json!([1, b".."]),
-    ] {
+    for (parent, name) in [(2, "itself"), (3, "in a file")] {
         let mut state = saved.clone();
-        state["inodes"][0]["places"] = json!([place]);
+        state["inodes"][0]["places"] = json!([{"parent": parent, "name": name.as_bytes()}]);
         let error = Server::restore(serde_json::from_value(state).unwrap()).unwrap_err();
         assert!(error.to_string().contains("do not form a tree"), "{error}");
     }
@@ -144,13 +144,14 @@ fn a_damaged_or_newer_state_is_refused() {
     let mut guest = Guest::new(Server::new(OWNER));
     guest.opendir("").unwrap();
     let sound = serde_json::to_value(guest.server.save().unwrap()).unwrap();
+    let handle = |id, node| json!([id, {"node": node, "access": "Read"}]);
     for (field, value, complaint) in [
-        ("version", json!(2), "has format 2"),
+        ("version", json!(3), "has format 3"),
         ("next_node", json!(1), "out of range"),
         ("next_handle", json!(u64::MAX), "out of range"),
-        ("handles", json!([[1, 1, false], [1, 1, false]]), "repeated"),
-        ("handles", json!([[2, 1, false]]), "never issued"),
-        ("handles", json!([[1, 9, false]]), "no inode"),
+        ("handles", json!([handle(1, 1), handle(1, 1)]), "repeated"),
+        ("handles", json!([handle(2, 1)]), "never issued"),
+        ("handles", json!([handle(1, 9)]), "no inode"),
     ] {
         let mut state = sound.clone();
         state[field] = value;

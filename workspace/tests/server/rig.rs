@@ -66,6 +66,7 @@ impl Rig {
             mode,
             directory: Some(open_path(&self.host(""))),
             scratch: Some(open_path(&self.scratch())),
+            ..Binding::default()
         }
     }
 

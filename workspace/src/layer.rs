@@ -1,24 +1,23 @@
 //! The copy-on-write layer: all that the guest has changed in `copy` mode.
 //!
 //! It is a table of inodes and one of directory entries, both in memory, with the files' contents
-//! in a [`Store`]. An entry hides whatever the host has under the same name. A directory goes on
+//! in a [`Store`](crate::data::Store). An entry hides whatever the host has under the same name. A directory goes on
 //! showing the host's directory that it began as, wherever the guest moves it, so a rename costs
 //! the same for any size of tree.
 
-mod store;
-
 use std::collections::BTreeMap;
 
-pub(crate) use store::{DataId, Store};
-
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::attributes::Attributes;
+use crate::data::DataId;
 use crate::inodes::{Inodes, NodeId, Place};
 use crate::name::Name;
+use crate::xattrs::Xattrs;
 
 /// What a name in a directory stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Entry {
     Node(NodeId),
     /// The host has this name, and the guest has removed it.
@@ -26,7 +25,7 @@ pub(crate) enum Entry {
 }
 
 /// Where an inode's bytes or entries are.
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Content {
     /// In the host's file or directory.
     Host,
@@ -36,8 +35,17 @@ pub(crate) enum Content {
     None,
 }
 
+impl Content {
+    pub(crate) fn data(&self) -> Option<DataId> {
+        match self {
+            Self::Data(id) => Some(*id),
+            _ => None,
+        }
+    }
+}
+
 /// An inode that the guest has made or changed, or a directory on the way to one.
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) attributes: Attributes,
     pub(crate) content: Content,
@@ -49,6 +57,10 @@ pub(crate) struct Record {
     pub(crate) original: Option<DataId>,
     /// Whether the guest has set the times itself.
     pub(crate) times_set: bool,
+    /// Whether it counts towards the quota of inodes.
+    pub(crate) is_charged: bool,
+    /// The host's show through until the guest changes one.
+    xattrs: Option<Xattrs>,
 }
 
 impl Record {
@@ -60,6 +72,8 @@ impl Record {
             base: None,
             original: None,
             times_set: false,
+            is_charged: false,
+            xattrs: None,
         }
     }
 
@@ -67,18 +81,30 @@ impl Record {
         self.attributes.links == 0
     }
 
-    fn differs_from_host(&self) -> bool {
+    pub(crate) fn xattrs(&self) -> Option<&Xattrs> {
+        self.xattrs.as_ref()
+    }
+
+    /// The data files that it needs.
+    pub(crate) fn data(&self) -> impl Iterator<Item = DataId> {
+        self.content.data().into_iter().chain(self.original)
+    }
+
+    pub(crate) fn differs_from_host(&self) -> bool {
         let permissions = self.attributes.permissions;
         self.times_set
-            || matches!(self.content, Content::Data(_))
+            || self.xattrs.is_some()
+            || self.attributes.owner.is_some()
+            || self.content.data().is_some()
             || self.base.is_none_or(|base| base.permissions != permissions)
     }
 
     fn bytes(&self) -> usize {
-        match &self.content {
-            Content::Symlink(target) => size_of::<Self>() + target.len(),
-            _ => size_of::<Self>(),
-        }
+        let target = match &self.content {
+            Content::Symlink(target) => target.len(),
+            _ => 0,
+        };
+        size_of::<Self>() + target + self.xattrs.as_ref().map_or(0, Xattrs::memory_bytes)
     }
 }
 
@@ -88,6 +114,8 @@ pub(crate) struct Layer {
     entries: BTreeMap<Place, Entry>,
     bytes: usize,
     max_bytes: usize,
+    /// How many of the records count towards the quota.
+    charged: u64,
 }
 
 impl Layer {
@@ -97,6 +125,7 @@ impl Layer {
             entries: BTreeMap::new(),
             bytes: 0,
             max_bytes,
+            charged: 0,
         }
     }
 
@@ -113,19 +142,50 @@ impl Layer {
         self.records.get(&node)
     }
 
+    pub(crate) fn records(&self) -> impl Iterator<Item = (NodeId, &Record)> {
+        self.records.iter().map(|(&node, record)| (node, record))
+    }
+
+    /// The data file that holds `node`'s bytes, if one does.
+    pub(crate) fn data(&self, node: NodeId) -> Option<DataId> {
+        self.record(node)?.content.data()
+    }
+
+    pub(crate) fn charged(&self) -> u64 {
+        self.charged
+    }
+
+    /// Makes a change to what a record is counted for.
+    pub(crate) fn recount(&mut self, node: NodeId, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut record = self.remove_record(node).ok_or(Errno::STALE)?;
+        change(&mut record);
+        self.add_record(node, record);
+        Ok(())
+    }
+
+    pub(crate) fn set_xattrs(&mut self, node: NodeId, xattrs: Xattrs) -> Result<()> {
+        self.recount(node, |record| record.xattrs = Some(xattrs))
+    }
+
     pub(crate) fn record_mut(&mut self, node: NodeId) -> Result<&mut Record> {
         self.records.get_mut(&node).ok_or(Errno::STALE)
     }
 
     pub(crate) fn add_record(&mut self, node: NodeId, record: Record) {
         self.bytes += record.bytes();
+        self.charged += u64::from(record.is_charged);
         self.records.insert(node, record);
     }
 
-    pub(crate) fn remove_record(&mut self, node: NodeId) {
-        if let Some(record) = self.records.remove(&node) {
-            self.bytes -= record.bytes();
-        }
+    pub(crate) fn remove_record(&mut self, node: NodeId) -> Option<Record> {
+        let record = self.records.remove(&node)?;
+        self.bytes -= record.bytes();
+        self.charged -= u64::from(record.is_charged);
+        Some(record)
+    }
+
+    pub(crate) fn all_entries(&self) -> impl Iterator<Item = (&Place, Entry)> {
+        self.entries.iter().map(|(place, &entry)| (place, entry))
     }
 
     pub(crate) fn entry(&self, place: &Place) -> Option<Entry> {

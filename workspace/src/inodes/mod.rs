@@ -4,39 +4,80 @@
 //! descriptor. So the table can be far larger than the descriptor limit, and moving a directory
 //! changes one entry.
 
+mod saved;
+
 use std::collections::BTreeMap;
+
+pub(crate) use saved::SavedInode;
 
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::attributes::{Attributes, Permissions};
 use crate::host::{Identity, Status};
 use crate::name::Name;
+use crate::paths::HostPath;
+use crate::volume::Volume;
 
 /// How many names of one hard-linked file are remembered. The guest finds the others again.
 const MAX_PLACES: usize = 64;
+/// More ids than a guest could use up in years. A node id has its volume above this.
+pub(crate) const MAX_SERIAL: u64 = 1 << 47;
+const VOLUME_SHIFT: u32 = 56;
 
 /// How the guest refers to an inode. Ids are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct NodeId(pub(crate) u64);
 
 impl NodeId {
     pub(crate) const ROOT: Self = Self(1);
     pub(crate) const FIRST_FREE: Self = Self(2);
+
+    pub(crate) fn root_of(volume: Volume) -> Self {
+        Self::new(volume, Self::ROOT.0)
+    }
+
+    pub(crate) fn volume(self) -> Volume {
+        Volume((self.0 >> VOLUME_SHIFT) as u8)
+    }
+
+    /// Whether this is the root of the workspace or of a mount.
+    pub(crate) fn is_root(self) -> bool {
+        self.serial() == Self::ROOT.0
+    }
+
+    fn new(volume: Volume, serial: u64) -> Self {
+        Self(u64::from(volume.0) << VOLUME_SHIFT | serial)
+    }
+
+    fn serial(self) -> u64 {
+        self.0 % (1 << VOLUME_SHIFT)
+    }
 }
 
 /// A name in a directory.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Place {
     pub(crate) parent: NodeId,
     pub(crate) name: Name,
 }
 
 /// Permissions that the guest set, shown for as long as the host has those that were set instead.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Substitute {
     pub(crate) on_host: Permissions,
     pub(crate) shown: Permissions,
+}
+
+/// Which of the host's inodes one of ours stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Tie {
+    /// Whatever is at its place.
+    Place,
+    Identity(Identity),
+    /// It was restored, and takes the identity of what is first found at one of its places.
+    Awaited,
 }
 
 #[derive(Debug)]
@@ -54,7 +95,9 @@ pub(crate) struct Inode {
     pub(crate) writers: usize,
     /// The places and layer entries that mention this inode.
     mentions: usize,
-    identity: Option<Identity>,
+    tie: Tie,
+    /// Whether it had several names on the host when it was last seen.
+    is_hard_linked: bool,
     /// Its names on the host, the most recently seen last. A directory has at most one.
     places: Vec<Place>,
 }
@@ -69,7 +112,8 @@ impl Inode {
             handles: 0,
             writers: 0,
             mentions: 0,
-            identity: None,
+            tie: Tie::Place,
+            is_hard_linked: false,
             places: Vec::new(),
         }
     }
@@ -78,9 +122,21 @@ impl Inode {
         &self.places
     }
 
+    pub(crate) fn identity(&self) -> Option<Identity> {
+        match self.tie {
+            Tie::Identity(identity) => Some(identity),
+            Tie::Place | Tie::Awaited => None,
+        }
+    }
+
+    /// For a file, whether the layer has an entry for it.
+    pub(crate) fn is_mentioned(&self) -> bool {
+        self.mentions > 0
+    }
+
     /// Whether what was found at one of the places is this inode.
     pub(crate) fn matches(&self, found: &Status) -> bool {
-        match self.identity {
+        match self.identity() {
             Some(identity) => identity == found.identity,
             None => self.kind == found.attributes.kind,
         }
@@ -98,10 +154,11 @@ impl Inode {
 pub(crate) struct Inodes {
     table: BTreeMap<NodeId, Inode>,
     by_identity: BTreeMap<Identity, NodeId>,
-    /// Where restored inodes were. Each takes the identity of what is first found there, since the
-    /// directory may be a copy of the one that was saved.
-    restored: BTreeMap<Place, NodeId>,
-    next: NodeId,
+    /// Where the inodes that await an identity were.
+    awaited: BTreeMap<Place, NodeId>,
+    /// Those of them that are hard-linked, and so may first be met under another name.
+    pub(crate) awaited_twins: Vec<NodeId>,
+    next: u64,
     places: usize,
     limit: usize,
     /// Inodes that may have fallen out of use during this request.
@@ -109,11 +166,12 @@ pub(crate) struct Inodes {
 }
 
 impl Inodes {
-    pub(crate) fn new(next: NodeId, limit: usize) -> Self {
+    pub(crate) fn new(next: u64, limit: usize) -> Self {
         Self {
             table: BTreeMap::from([(NodeId::ROOT, Inode::new(FileType::Directory))]),
             by_identity: BTreeMap::new(),
-            restored: BTreeMap::new(),
+            awaited: BTreeMap::new(),
+            awaited_twins: Vec::new(),
             next,
             places: 0,
             limit,
@@ -121,7 +179,7 @@ impl Inodes {
         }
     }
 
-    pub(crate) fn next_id(&self) -> NodeId {
+    pub(crate) fn next_serial(&self) -> u64 {
         self.next
     }
 
@@ -141,10 +199,10 @@ impl Inodes {
     }
 
     /// Adds an inode, which lasts only if something refers to it by the end of the request.
-    pub(crate) fn add(&mut self, kind: FileType) -> Result<NodeId> {
+    pub(crate) fn add(&mut self, volume: Volume, kind: FileType) -> Result<NodeId> {
         self.ensure_room()?;
-        let node = self.next;
-        self.next = NodeId(node.0.checked_add(1).ok_or(Errno::NFILE)?);
+        let node = NodeId::new(volume, self.next);
+        self.next += 1;
         self.table.insert(node, Inode::new(kind));
         self.doubt(node);
         Ok(node)
@@ -154,27 +212,34 @@ impl Inodes {
         self.table.iter().map(|(node, inode)| (*node, inode))
     }
 
-    /// Adds a saved inode under its old id, as yet without its places.
-    pub(crate) fn restore(&mut self, node: NodeId, kind: FileType) -> Result<&mut Inode> {
-        self.ensure_room()?;
-        if !(NodeId::FIRST_FREE..self.next).contains(&node) || self.table.contains_key(&node) {
-            return Err(Errno::INVAL);
+    /// Adds the root of a mount, which then stays.
+    pub(crate) fn add_root(&mut self, volume: Volume) -> Result<NodeId> {
+        let node = NodeId::root_of(volume);
+        if !self.table.contains_key(&node) {
+            self.ensure_room()?;
+            self.table.insert(node, Inode::new(FileType::Directory));
         }
-        Ok(self.table.entry(node).or_insert(Inode::new(kind)))
+        Ok(node)
     }
 
-    /// Gives a restored inode one of its places, if the table stays a tree.
-    pub(crate) fn restore_place(&mut self, node: NodeId, place: Place) -> Result<()> {
-        let inode = self.get(node)?;
-        if !self.get(place.parent)?.kind.is_dir()
-            || (inode.kind.is_dir() && !inode.places.is_empty())
+    /// Gives `node` the identity of what was found at its place, if it awaits one.
+    pub(crate) fn recognise(&mut self, node: NodeId, found: &Status) {
+        if self
+            .table
+            .get(&node)
+            .is_some_and(|it| it.tie == Tie::Awaited)
+            && !self.by_identity.contains_key(&found.identity)
         {
-            return Err(Errno::INVAL);
+            self.tie_to_identity(node, found.identity);
         }
-        self.ensure_outside(place.parent, node)?;
-        self.add_place(node, &place)?;
-        self.restored.insert(place, node);
-        Ok(())
+    }
+
+    pub(crate) fn tie_to_identity(&mut self, node: NodeId, identity: Identity) {
+        self.tie_to_place(node);
+        if let Some(inode) = self.table.get_mut(&node) {
+            inode.tie = Tie::Identity(identity);
+            self.by_identity.insert(identity, node);
+        }
     }
 
     /// Notes that the host has `found` at `place`, and returns its id.
@@ -183,17 +248,17 @@ impl Inodes {
             Some(&node) => node,
             None => {
                 let is_its_heir = |it: &Inode| {
-                    it.identity.is_none() && it.matches(found) && it.places.contains(place)
+                    it.tie == Tie::Awaited && it.matches(found) && it.places.contains(place)
                 };
-                let node = match self.restored.remove(place) {
+                let node = match self.awaited.remove(place) {
                     Some(node) if self.table.get(&node).is_some_and(is_its_heir) => node,
-                    _ => self.add(found.attributes.kind)?,
+                    _ => self.add(place.parent.volume(), found.attributes.kind)?,
                 };
-                self.get_mut(node)?.identity = Some(found.identity);
-                self.by_identity.insert(found.identity, node);
+                self.tie_to_identity(node, found.identity);
                 node
             }
         };
+        self.get_mut(node)?.is_hard_linked = found.attributes.is_hard_linked();
         if !self.get(node)?.places.contains(place) {
             if !found.attributes.is_hard_linked() {
                 self.ensure_outside(place.parent, node)?;
@@ -215,8 +280,18 @@ impl Inodes {
     /// Makes `node` stand for whatever the host has at its place from now on, even if the host
     /// replaces that, and for nothing that the host has elsewhere.
     pub(crate) fn tie_to_place(&mut self, node: NodeId) {
-        let identity = self.table.get_mut(&node).and_then(|it| it.identity.take());
-        self.unindex(node, identity);
+        if let Some(inode) = self.table.get_mut(&node)
+            && let Tie::Identity(identity) = std::mem::replace(&mut inode.tie, Tie::Place)
+            && self.by_identity.get(&identity) == Some(&node)
+        {
+            self.by_identity.remove(&identity);
+        }
+    }
+
+    /// Makes `node` stand for nothing on the host.
+    pub(crate) fn detach(&mut self, node: NodeId) {
+        self.tie_to_place(node);
+        self.remove_places(node, |_| true);
     }
 
     pub(crate) fn remove_place(&mut self, node: NodeId, place: &Place) {
@@ -232,15 +307,29 @@ impl Inodes {
     }
 
     /// The names that lead from the host's root to the directory `node`.
-    pub(crate) fn path(&self, mut node: NodeId) -> Result<Vec<&Name>> {
+    pub(crate) fn path(&self, mut node: NodeId) -> Result<Vec<&[u8]>> {
         let mut path = Vec::new();
-        while node != NodeId::ROOT {
+        while !node.is_root() {
             let place = self.get(node)?.places.last().ok_or(Errno::STALE)?;
-            path.push(&place.name);
+            path.push(place.name.as_bytes());
             node = place.parent;
         }
         path.reverse();
         Ok(path)
+    }
+
+    /// The names that lead from the host's root to `place`.
+    pub(crate) fn path_to<'a>(&'a self, place: &'a Place) -> Result<Vec<&'a [u8]>> {
+        let mut path = self.path(place.parent)?;
+        path.push(place.name.as_bytes());
+        Ok(path)
+    }
+
+    pub(crate) fn host_path(&self, place: &Place) -> Result<HostPath> {
+        Ok(HostPath {
+            volume: place.parent.volume(),
+            bytes: self.path_to(place)?.join(&b'/'),
+        })
     }
 
     /// Keeps `node` in the table until a matching [`Self::unmention`].
@@ -281,17 +370,8 @@ impl Inodes {
     }
 
     pub(crate) fn remove(&mut self, node: NodeId) {
-        self.remove_places(node, |_| true);
-        let identity = self.table.remove(&node).and_then(|inode| inode.identity);
-        self.unindex(node, identity);
-    }
-
-    fn unindex(&mut self, node: NodeId, identity: Option<Identity>) {
-        if let Some(identity) = identity
-            && self.by_identity.get(&identity) == Some(&node)
-        {
-            self.by_identity.remove(&identity);
-        }
+        self.detach(node);
+        self.table.remove(&node);
     }
 
     /// Keeps the table free of cycles when the host moves a directory into its former child.
