@@ -156,7 +156,7 @@ fn clones_of_a_hot_snapshot_share_no_writes_and_save_only_their_own() {
     let (directory, saved) = save(&mut first);
     first.close();
     let stored = keiki_snapshot::Snapshot::open(&directory.path().join("snapshot")).unwrap();
-    let pages = stored.memory_map().layers.last().unwrap().data.len();
+    let pages = stored.memory.map().layers.last().unwrap().data.len();
     assert!(pages < 2048, "{pages}");
 
     assert_eq!(eval(&mut spawn(hot()), "'secret' in dir()"), "False");

@@ -19,10 +19,14 @@ mod control;
 mod exec;
 mod firecracker;
 mod fixture;
+mod forks;
 mod jail;
 mod machines;
+mod patches;
 mod pool;
 mod program;
+mod project;
+mod snapshots;
 mod software;
 mod vsock;
 mod workspace;
@@ -62,9 +66,12 @@ fn main() -> ExitCode {
         command_line::TESTS,
         control::TESTS,
         exec::TESTS,
+        forks::TESTS,
         jail::TESTS,
         machines::TESTS,
+        patches::TESTS,
         pool::TESTS,
+        snapshots::TESTS,
         software::TESTS,
         vsock::TESTS,
         workspace::TESTS,

@@ -30,8 +30,8 @@ pub use decoder::Decoder;
 pub use event::Event;
 pub use frame::{Error, HEADER_BYTES, Header, JobId, Kind};
 pub use message::{
-    Arrange, Mount, Refresh, Cell, CellMode, Credit, Exec, Exit, Failure, FailureClass, Frozen, Hello, Limits, Reason,
-    Refusal, Signal, StartInterpreter, Stream, Thaw, Welcome,
+    Arrange, Cell, CellMode, Credit, Exec, Exit, Failure, FailureClass, Frozen, Hello, Limits,
+    Mount, Reason, Refresh, Refusal, Signal, StartInterpreter, Stream, Thaw, Welcome,
 };
 pub use request::Request;
 

@@ -1,7 +1,9 @@
 //! Frames from the host to the guest.
 
 use crate::frame::{Frame, FrameWriter};
-use crate::{Arrange, Refresh, Cell, Credit, Error, Exec, Hello, JobId, Kind, Signal, StartInterpreter, Thaw};
+use crate::{
+    Arrange, Cell, Credit, Error, Exec, Hello, JobId, Kind, Refresh, Signal, StartInterpreter, Thaw,
+};
 
 /// A frame from the host.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use tempfile::TempDir;
 
 use crate::manifest::{
-    Entry, MANIFEST, MEMORY_MAP, METADATA, Manifest, STATE, WORKING_SET, layer_name,
+    Entry, MANIFEST, MAX_SMALL_FILE_BYTES, MEMORY_MAP, METADATA, Manifest, STATE, WORKING_SET,
+    WORKSPACE, layer_name, pack_name,
 };
-use crate::{Error, FORMAT_VERSION, Layer, MemoryMap, Result, Snapshot, WorkingSet};
+use crate::part::Span;
+use crate::{Contents, Error, FORMAT_VERSION, Layer, MemoryMap, Part, Result, Stack};
 
 /// A snapshot being written. Dropping it removes what was written.
 #[derive(Debug)]
@@ -21,6 +22,7 @@ pub struct Draft {
     destination: PathBuf,
     files: BTreeMap<String, Entry>,
     memory_map: MemoryMap,
+    packs: usize,
 }
 
 impl Draft {
@@ -42,60 +44,79 @@ impl Draft {
                 pages,
                 layers: Vec::new(),
             },
+            packs: 0,
         })
     }
 
     /// Takes over the layers of `parent`: by hard link where that is possible, or else by copy.
-    pub fn inherit(&mut self, parent: &Snapshot) -> Result<()> {
-        let layers = parent.memory_map().layers.iter().zip(&parent.layers);
-        for (index, (layer, (file, entry))) in layers.enumerate() {
-            let path = self.next_layer_path();
-            if link(&parent.directory().join(layer_name(index)), file, &path) {
-                self.record_layer(layer.clone(), *entry);
-            } else {
-                let copy = self.create_layer()?;
-                layer.copy(file, &copy).map_err(Error::io("write", &path))?;
-                self.add_layer(&copy, layer.clone())?;
-            }
+    pub fn inherit(&mut self, parent: &Stack) -> Result<()> {
+        for (layer, part) in parent.layers() {
+            self.share(&self.next_layer(), part, &layer.span())?;
+            self.memory_map.layers.push(layer.clone());
         }
         Ok(())
     }
 
     /// Moves the layers of `source`, which is on the same file system, and of no use afterwards.
-    pub fn take_layers(&mut self, source: Snapshot) -> Result<()> {
-        let layers = source.memory_map().layers.iter().zip(&source.layers);
-        for (index, (layer, (_, entry))) in layers.enumerate() {
-            let path = self.next_layer_path();
-            fs::rename(source.directory().join(layer_name(index)), &path)
-                .map_err(Error::io("create", &path))?;
-            self.record_layer(layer.clone(), *entry);
+    pub fn take_layers(&mut self, source: Stack) -> Result<()> {
+        for (layer, part) in source.layers() {
+            let name = self.next_layer();
+            let path = self.staging.path().join(&name);
+            let (old, entry) = (part.stored.as_ref()).ok_or(Error::NotFound(path.clone()))?;
+            fs::rename(old, &path).map_err(Error::io("create", &path))?;
+            self.files.insert(name, *entry);
+            self.memory_map.layers.push(layer.clone());
         }
         Ok(())
     }
 
     /// Creates the next layer's file, for [`Layer::write`] to fill.
     pub fn create_layer(&self) -> Result<File> {
-        let path = self.next_layer_path();
-        File::create_new(&path).map_err(Error::io("create", &path))
+        self.create(&self.next_layer())
     }
 
     /// Adds the layer that was written to the file from [`Self::create_layer`].
     pub fn add_layer(&mut self, file: &File, layer: Layer) -> Result<()> {
-        let path = self.next_layer_path();
-        layer
-            .check(self.memory_map.pages)
-            .map_err(|problem| Error::damaged(&path, problem))?;
-        let entry = seal(file, &layer).map_err(Error::io("write", &path))?;
-        self.record_layer(layer, entry);
+        let name = self.next_layer();
+        (layer.check(self.memory_map.pages))
+            .map_err(|problem| Error::damaged(&self.staging.path().join(&name), problem))?;
+        self.seal(&name, file, &layer.span())?;
+        self.memory_map.layers.push(layer);
+        Ok(())
+    }
+
+    /// Takes over a pack, as [`inherit`](Self::inherit) does a layer.
+    pub fn inherit_pack(&mut self, pack: &Part) -> Result<()> {
+        self.share(&pack_name(self.packs), pack, &self.whole(pack.file())?)?;
+        self.packs += 1;
+        Ok(())
+    }
+
+    /// Has `fill` write the next pack, which is kept if it says that there is one.
+    pub fn write_pack<E: From<Error>>(
+        &mut self,
+        fill: impl FnOnce(&File) -> std::result::Result<bool, E>,
+    ) -> std::result::Result<(), E> {
+        let name = pack_name(self.packs);
+        let (file, path) = (self.create(&name)?, self.staging.path().join(&name));
+        if !fill(&file)? {
+            drop(file);
+            return Ok(fs::remove_file(&path).map_err(Error::io("remove", &path))?);
+        }
+        self.seal(&name, &file, &self.whole(&file)?)?;
+        self.packs += 1;
         Ok(())
     }
 
     /// Writes the remaining files and moves the snapshot into place.
-    pub fn commit(mut self, state: &[u8], metadata: &[u8], working_set: &WorkingSet) -> Result<()> {
+    pub fn commit(mut self, contents: &Contents) -> Result<()> {
         (self.memory_map.check()).map_err(|problem| Error::damaged(&self.destination, problem))?;
-        self.write(STATE, state)?;
-        self.write(METADATA, metadata)?;
-        self.write_encoded(WORKING_SET, working_set)?;
+        self.write(STATE, &contents.state)?;
+        self.write(METADATA, &contents.metadata)?;
+        if !contents.workspace.is_empty() {
+            self.write(WORKSPACE, &contents.workspace)?;
+        }
+        self.write_encoded(WORKING_SET, &contents.working_set)?;
         self.write_encoded(MEMORY_MAP, &self.memory_map.clone())?;
         let manifest = Manifest {
             version: FORMAT_VERSION,
@@ -114,15 +135,37 @@ impl Draft {
         sync_directory(parent_of(&self.destination))
     }
 
-    fn next_layer_path(&self) -> PathBuf {
-        let name = layer_name(self.memory_map.layers.len());
-        self.staging.path().join(name)
+    fn next_layer(&self) -> String {
+        layer_name(self.memory_map.layers.len())
     }
 
-    fn record_layer(&mut self, layer: Layer, entry: Entry) {
-        let name = layer_name(self.memory_map.layers.len());
-        self.files.insert(name, entry);
-        self.memory_map.layers.push(layer);
+    fn create(&self, name: &str) -> Result<File> {
+        let path = self.staging.path().join(name);
+        File::create_new(&path).map_err(Error::io("create", &path))
+    }
+
+    fn whole(&self, pack: &File) -> Result<Span> {
+        let metadata = pack.metadata();
+        let metadata = metadata.map_err(Error::io("examine a pack of", &self.destination))?;
+        Ok(Span::whole(metadata.len()))
+    }
+
+    fn share(&mut self, name: &str, part: &Part, span: &Span) -> Result<()> {
+        let path = self.staging.path().join(name);
+        if let Some(entry) = part.link(&path) {
+            self.files.insert(name.to_owned(), entry);
+            return Ok(());
+        }
+        let copy = self.create(name)?;
+        (span.copy(part.file(), &copy)).map_err(Error::io("write", &path))?;
+        self.seal(name, &copy, span)
+    }
+
+    fn seal(&mut self, name: &str, file: &File, span: &Span) -> Result<()> {
+        let path = self.staging.path().join(name);
+        let entry = seal(file, span).map_err(Error::io("write", &path))?;
+        self.files.insert(name.to_owned(), entry);
+        Ok(())
     }
 
     fn write_encoded(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
@@ -133,6 +176,11 @@ impl Draft {
 
     fn write(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.staging.path().join(name);
+        if bytes.len() as u64 > MAX_SMALL_FILE_BYTES {
+            return Err(Error::io("write", &path)(
+                io::ErrorKind::FileTooLarge.into(),
+            ));
+        }
         File::create_new(&path)
             .and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()))
             .map_err(Error::io("write", &path))?;
@@ -141,33 +189,16 @@ impl Draft {
     }
 }
 
-fn seal(file: &File, layer: &Layer) -> io::Result<Entry> {
-    file.set_len(layer.file_size())?;
+fn seal(file: &File, span: &Span) -> io::Result<Entry> {
+    file.set_len(span.end())?;
     // The time is set after the data has landed, or a network file system would set it again.
     file.sync_all()?;
     let entry = Entry {
-        size: layer.file_size(),
-        xxh3: layer.checksum(file)?,
+        size: span.end(),
+        xxh3: span.checksum(file)?,
     };
     file.set_modified(entry.seal())?;
     Ok(entry)
-}
-
-/// Links `source` at `path`, if `source` still names the file that is `open`.
-fn link(source: &Path, open: &File, path: &Path) -> bool {
-    if fs::hard_link(source, path).is_err() {
-        return false;
-    }
-    let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
-    let same = matches!(
-        (open.metadata().map(identity), path.metadata().map(identity)),
-        (Ok(open), Ok(linked)) if open == linked
-    );
-    if !same {
-        // If it stays, creating the copy fails and says so.
-        let _ = fs::remove_file(path);
-    }
-    same
 }
 
 fn parent_of(path: &Path) -> &Path {

@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::part::Span;
 use crate::{PAGE_SIZE, PageSet, byte_range};
 
 /// Changed pages this close together share a run.
@@ -19,7 +19,6 @@ const BRIDGED_PAGES: usize = 16;
 const MAX_RUNS: usize = 1024;
 /// Shorter stretches of zeros stay inside a run of data, as holes in the file.
 const MIN_ZERO_PAGES: usize = 512;
-const CHECKSUM_CHUNK_BYTES: usize = 1 << 20;
 
 /// The pages that a layer lays over those beneath it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +32,7 @@ pub struct Layer {
 impl Layer {
     /// Writes the `changed` pages of `memory` to the empty `file`, each at its own offset.
     pub fn write(file: &File, memory: &[u8], changed: &PageSet) -> io::Result<Self> {
-        let covered = with_few_runs(changed);
+        let covered = Self::cover(changed);
         let bytes = |run: &Range<usize>| {
             memory
                 .get(byte_range(run))
@@ -66,50 +65,20 @@ impl Layer {
         Ok(())
     }
 
-    /// The size of the layer's file.
-    pub(crate) fn file_size(&self) -> u64 {
-        (self.data.end() * PAGE_SIZE) as u64
+    /// The bytes that the layer takes from its file.
+    pub(crate) fn span(&self) -> Span {
+        Span(self.data.runs().iter().map(byte_range).collect())
     }
 
-    /// The checksum of the pages that the layer takes from `file`.
-    pub(crate) fn checksum(&self, file: &File) -> io::Result<u64> {
-        let mut hasher = Xxh3Default::new();
-        self.read_chunks(file, |_, chunk| {
-            hasher.update(chunk);
-            Ok(())
-        })?;
-        Ok(hasher.digest())
-    }
-
-    /// Copies the layer's pages from one file to another.
-    pub(crate) fn copy(&self, from: &File, to: &File) -> io::Result<()> {
-        self.read_chunks(from, |offset, chunk| to.write_all_at(chunk, offset))
-    }
-
-    fn read_chunks(
-        &self,
-        file: &File,
-        mut each: impl FnMut(u64, &[u8]) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let mut chunk = Vec::new();
-        for bytes in self.data.runs().iter().map(byte_range) {
-            for offset in bytes.clone().step_by(CHECKSUM_CHUNK_BYTES) {
-                chunk.resize(CHECKSUM_CHUNK_BYTES.min(bytes.end - offset), 0);
-                file.read_exact_at(&mut chunk, offset as u64)?;
-                each(offset as u64, &chunk)?;
+    /// The pages that a layer covers in order to hold those that have `changed`.
+    pub fn cover(changed: &PageSet) -> PageSet {
+        let mut gap = BRIDGED_PAGES;
+        loop {
+            let covered = changed.bridged(gap);
+            if covered.runs().len() <= MAX_RUNS {
+                return covered;
             }
+            gap *= 2;
         }
-        Ok(())
-    }
-}
-
-fn with_few_runs(changed: &PageSet) -> PageSet {
-    let mut gap = BRIDGED_PAGES;
-    loop {
-        let covered = changed.bridged(gap);
-        if covered.runs().len() <= MAX_RUNS {
-            return covered;
-        }
-        gap *= 2;
     }
 }

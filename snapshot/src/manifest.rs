@@ -9,7 +9,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, Layer, Result};
+use crate::part::Span;
+use crate::{Error, Layer, Part, Result};
 
 /// The version of the format that this release writes.
 pub const FORMAT_VERSION: u32 = 1;
@@ -19,13 +20,26 @@ pub(crate) const STATE: &str = "state";
 pub(crate) const METADATA: &str = "metadata";
 pub(crate) const MEMORY_MAP: &str = "memory-map";
 pub(crate) const WORKING_SET: &str = "working-set";
+pub(crate) const WORKSPACE: &str = "workspace";
 
 const MAX_MANIFEST_BYTES: u64 = 64 << 10;
-/// The limit on each file that is read whole: all but the layers.
-const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
+/// The limit on each file that is read whole: all but the layers and packs.
+pub(crate) const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
 
 pub(crate) fn layer_name(index: usize) -> String {
     format!("memory-{index}")
+}
+
+pub(crate) fn pack_name(index: usize) -> String {
+    format!("files-{index}")
+}
+
+/// When a large file is read in order to check it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Check {
+    /// If it has lost its [seal](Entry::seal).
+    IfTouched,
+    Always,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,7 +48,7 @@ pub(crate) struct Manifest {
     pub(crate) files: BTreeMap<String, Entry>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub(crate) size: u64,
     /// XXH3 of the file or, for a layer, of its data pages in order.
@@ -49,7 +63,7 @@ impl Entry {
         }
     }
 
-    /// The modification time of a layer that is known to match its checksum.
+    /// The modification time of a large file that is known to match its checksum.
     ///
     /// Reading a whole layer takes longer than a hundred clones. Any write or plain copy changes
     /// a file's time, so only a layer that has lost this one needs to be read.
@@ -97,26 +111,27 @@ impl Manifest {
         Ok(bytes)
     }
 
-    /// Opens a layer's file and checks it, reading it only if its seal is broken.
-    pub(crate) fn open_layer(
+    /// Opens and checks the file of a `layer`, or else a pack.
+    pub(crate) fn open_part(
         &self,
         directory: &Path,
-        index: usize,
-        layer: &Layer,
-    ) -> Result<(File, Entry)> {
-        let name = layer_name(index);
-        let path = directory.join(&name);
-        let (file, entry, modified) = self.open_sized(directory, &name)?;
-        if entry.size < layer.file_size() {
+        name: &str,
+        layer: Option<&Layer>,
+        check: Check,
+    ) -> Result<Part> {
+        let path = directory.join(name);
+        let (file, entry, modified) = self.open_sized(directory, name)?;
+        let span = layer.map_or_else(|| Span::whole(entry.size), Layer::span);
+        if entry.size < span.end() {
             return Err(Error::damaged(&path, "is shorter than its pages"));
         }
-        if modified != entry.seal() {
-            let sum = layer.checksum(&file).map_err(Error::io("read", &path))?;
+        if check == Check::Always || modified != entry.seal() {
+            let sum = span.checksum(&file).map_err(Error::io("read", &path))?;
             check_sum(&path, sum, entry)?;
-            // On a read-only store this fails, and the layer is read again next time.
+            // On a read-only store this fails, and the file is read again next time.
             let _ = file.set_modified(entry.seal());
         }
-        Ok((file, entry))
+        Ok(Part::stored(file, path, entry))
     }
 
     fn open_sized(&self, directory: &Path, name: &str) -> Result<(File, Entry, SystemTime)> {

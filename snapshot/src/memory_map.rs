@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Layer, PageSet};
 
-/// The most layers that a snapshot has. The save after that starts again from one.
+/// The most layers that a snapshot has. The save after that starts again from the lowest.
 pub const MAX_LAYERS: usize = 8;
 
 /// A machine's RAM as a stack of layers. Pages that no layer holds are zero.

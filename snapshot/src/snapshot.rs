@@ -1,73 +1,81 @@
-//! Opening a stored snapshot.
+//! A snapshot in memory, and opening one that is stored.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::manifest::{Entry, MEMORY_MAP, METADATA, Manifest, STATE, WORKING_SET};
-use crate::{Error, MemoryMap, Result, WorkingSet};
+use crate::manifest::{
+    Check, MEMORY_MAP, METADATA, Manifest, STATE, WORKING_SET, WORKSPACE, layer_name, pack_name,
+};
+use crate::{Error, MemoryMap, Part, Result, Stack, WorkingSet};
 
-/// A snapshot that has been opened and checked. It stays usable if its directory is removed.
+/// A snapshot's small files.
+#[derive(Clone, Debug, Default)]
+pub struct Contents {
+    /// The CPUs and devices, as the monitor encoded them.
+    pub state: Vec<u8>,
+    /// What the snapshot's owner needs to resume it.
+    pub metadata: Vec<u8>,
+    /// What the owner has recorded of the host's directories. It may be empty.
+    pub workspace: Vec<u8>,
+    /// The pages that a fresh clone is expected to touch.
+    pub working_set: WorkingSet,
+}
+
+/// A snapshot that has been checked. It stays usable if its directory is removed.
 #[derive(Debug)]
 pub struct Snapshot {
-    directory: PathBuf,
-    state: Vec<u8>,
-    metadata: Vec<u8>,
-    memory_map: MemoryMap,
-    working_set: WorkingSet,
-    pub(crate) layers: Vec<(File, Entry)>,
+    /// Where it is stored, if it is.
+    pub directory: Option<PathBuf>,
+    /// Its small files.
+    pub contents: Contents,
+    /// Its RAM.
+    pub memory: Stack,
+    /// The files that its guest had written to the workspace.
+    pub packs: Vec<Part>,
 }
 
 impl Snapshot {
     /// Opens the snapshot in `directory`, refusing one that is truncated, altered or newer.
     pub fn open(directory: &Path) -> Result<Self> {
+        Self::read(directory, Check::IfTouched)
+    }
+
+    /// As [`open`](Self::open), but reads every byte, and so finds what a failing disk has changed.
+    pub fn verify(directory: &Path) -> Result<Self> {
+        Self::read(directory, Check::Always)
+    }
+
+    /// Only the metadata, which may be whole when the rest is not.
+    pub fn metadata(directory: &Path) -> Result<Vec<u8>> {
+        Manifest::read(directory)?.read_file(directory, METADATA)
+    }
+
+    fn read(directory: &Path, check: Check) -> Result<Self> {
         let manifest = Manifest::read(directory)?;
-        let memory_map: MemoryMap = decode(&manifest, directory, MEMORY_MAP)?;
-        memory_map
-            .check()
-            .map_err(|problem| Error::damaged(&directory.join(MEMORY_MAP), problem))?;
-        let layers = (memory_map.layers.iter().enumerate())
-            .map(|(index, layer)| manifest.open_layer(directory, index, layer))
+        let map: MemoryMap = decode(&manifest, directory, MEMORY_MAP)?;
+        (map.check()).map_err(|problem| Error::damaged(&directory.join(MEMORY_MAP), problem))?;
+        let parts = (map.layers.iter().enumerate())
+            .map(|(index, it)| manifest.open_part(directory, &layer_name(index), Some(it), check))
             .collect::<Result<_>>()?;
+        let packs = ((0..).map(pack_name))
+            .take_while(|name| manifest.files.contains_key(name))
+            .map(|name| manifest.open_part(directory, &name, None, check))
+            .collect::<Result<_>>()?;
+        let workspace = (manifest.files.contains_key(WORKSPACE))
+            .then(|| manifest.read_file(directory, WORKSPACE))
+            .transpose()?;
         Ok(Self {
-            directory: directory.to_owned(),
-            state: manifest.read_file(directory, STATE)?,
-            metadata: manifest.read_file(directory, METADATA)?,
-            working_set: decode(&manifest, directory, WORKING_SET)?,
-            memory_map,
-            layers,
+            directory: Some(directory.to_owned()),
+            contents: Contents {
+                state: manifest.read_file(directory, STATE)?,
+                metadata: manifest.read_file(directory, METADATA)?,
+                workspace: workspace.unwrap_or_default(),
+                working_set: decode(&manifest, directory, WORKING_SET)?,
+            },
+            memory: Stack { map, parts },
+            packs,
         })
-    }
-
-    /// Where the snapshot was opened.
-    pub fn directory(&self) -> &Path {
-        &self.directory
-    }
-
-    /// The CPUs and devices, as the monitor encoded them.
-    pub fn state(&self) -> &[u8] {
-        &self.state
-    }
-
-    /// What the snapshot's owner stored with it.
-    pub fn metadata(&self) -> &[u8] {
-        &self.metadata
-    }
-
-    /// How the layers make up RAM.
-    pub fn memory_map(&self) -> &MemoryMap {
-        &self.memory_map
-    }
-
-    /// The layers' files, lowest first.
-    pub fn layer_files(&self) -> impl Iterator<Item = &File> {
-        self.layers.iter().map(|(file, _)| file)
-    }
-
-    /// The pages that a fresh clone is expected to touch.
-    pub fn working_set(&self) -> &WorkingSet {
-        &self.working_set
     }
 }
 

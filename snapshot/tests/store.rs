@@ -3,11 +3,15 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use keiki_snapshot::{Draft, Error, Layer, PAGE_SIZE, PageSet, Snapshot, WorkingSet, byte_range};
+use keiki_snapshot::{
+    Contents, Draft, Error, Layer, MAX_LAYERS, PAGE_SIZE, PageSet, Part, Snapshot, Stack,
+    byte_range,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -16,22 +20,32 @@ const PAGES: usize = 2048;
 fn save(path: &Path, parent: Option<&Snapshot>, memory: &[u8], changed: &PageSet) -> Snapshot {
     let mut draft = Draft::new(path, memory.len() / PAGE_SIZE).unwrap();
     if let Some(parent) = parent {
-        draft.inherit(parent).unwrap();
+        draft.inherit(&parent.memory).unwrap();
     }
     let file = draft.create_layer().unwrap();
     let layer = Layer::write(&file, memory, changed).unwrap();
     draft.add_layer(&file, layer).unwrap();
-    draft
-        .commit(b"state", b"metadata", &WorkingSet::default())
-        .unwrap();
+    let fill = |mut file: &File| {
+        file.write_all(b"pack")
+            .map(|()| true)
+            .map_err(Box::<dyn std::error::Error>::from)
+    };
+    draft.write_pack(fill).unwrap();
+    let contents = Contents {
+        state: b"state".into(),
+        metadata: b"metadata".into(),
+        workspace: b"workspace".into(),
+        ..Contents::default()
+    };
+    draft.commit(&contents).unwrap();
     Snapshot::open(path).unwrap()
 }
 
 fn load(snapshot: &Snapshot) -> Vec<u8> {
-    let mut memory = vec![0; snapshot.memory_map().pages * PAGE_SIZE];
-    for extent in snapshot.memory_map().extents() {
+    let mut memory = vec![0; snapshot.memory.map().pages * PAGE_SIZE];
+    for extent in snapshot.memory.map().extents() {
         let bytes = byte_range(&extent.pages);
-        let file = snapshot.layer_files().nth(extent.layer).unwrap();
+        let file = snapshot.memory.files().nth(extent.layer).unwrap();
         file.read_exact_at(&mut memory[bytes.clone()], bytes.start as u64)
             .unwrap();
     }
@@ -108,13 +122,18 @@ fn a_child_shares_its_parents_layers_and_outlives_it() {
     let nothing = PageSet::default();
     let linked = save(&root.path().join("a"), Some(&parent), &memory, &nothing);
     let inode = |snapshot: &Snapshot| {
-        let file = snapshot.layer_files().next().unwrap();
+        let file = snapshot.memory.files().next().unwrap();
         file.metadata().unwrap().ino()
     };
     assert_eq!(inode(&linked), inode(&parent));
 
-    fs::remove_dir_all(parent.directory()).unwrap();
-    save(parent.directory(), None, &[9; PAGE_SIZE], &(0..1).into());
+    fs::remove_dir_all(root.path().join("parent")).unwrap();
+    save(
+        &root.path().join("parent"),
+        None,
+        &[9; PAGE_SIZE],
+        &(0..1).into(),
+    );
     let copied = save(&root.path().join("b"), Some(&parent), &memory, &nothing);
     assert!(load(&copied) == memory);
 }
@@ -140,6 +159,8 @@ fn every_truncated_altered_or_missing_file_is_refused_by_name() {
         "memory-map",
         "memory-0",
         "working-set",
+        "workspace",
+        "files-0",
     ];
     for name in names {
         for harm in harms {
@@ -161,7 +182,7 @@ fn a_copied_snapshot_opens() {
     let original = small(&root.path().join("original"));
     let copy = root.path().join("copy");
     fs::create_dir(&copy).unwrap();
-    for entry in fs::read_dir(original.directory()).unwrap() {
+    for entry in fs::read_dir(root.path().join("original")).unwrap() {
         let entry = entry.unwrap();
         fs::copy(entry.path(), copy.join(entry.file_name())).unwrap();
     }
@@ -198,13 +219,63 @@ fn an_existing_snapshot_is_never_replaced() {
     let late = Draft::new(&path, 4).unwrap();
     small(&path);
     assert!(matches!(Draft::new(&path, 4), Err(Error::Exists(_))));
-    let refused = late.commit(b"", b"", &WorkingSet::default());
+    let refused = late.commit(&Contents::default());
     assert!(matches!(refused, Err(Error::Exists(_))));
-    assert_eq!(Snapshot::open(&path).unwrap().state(), b"state");
+    assert_eq!(Snapshot::open(&path).unwrap().contents.state, b"state");
 }
 
 #[test]
 fn overlapping_runs_are_refused_on_the_way_in() {
     let bytes = postcard::to_stdvec(&vec![0..4usize, 3..9]).unwrap();
     assert!(postcard::from_bytes::<PageSet>(&bytes).is_err());
+}
+
+#[test]
+fn verifying_finds_a_change_that_kept_the_files_time() {
+    for name in ["memory-0", "files-0"] {
+        let root = tempfile::tempdir().unwrap();
+        let directory = root.path().join("snapshot");
+        small(&directory);
+        Snapshot::verify(&directory).unwrap();
+        let file = File::options().write(true).open(directory.join(name));
+        let file = file.unwrap();
+        let time = file.metadata().unwrap().modified().unwrap();
+        file.write_all_at(b"?", 1).unwrap();
+        file.set_modified(time).unwrap();
+        let error = Snapshot::verify(&directory).unwrap_err();
+        assert!(error.to_string().contains(name), "{error}");
+    }
+}
+
+fn lay(stack: &Stack, page: usize) -> Stack {
+    let layer = Layer {
+        data: (page..page + 1).into(),
+        zero: PageSet::default(),
+    };
+    let mut stack = stack.clone();
+    let part = Part::unnamed(tempfile::tempfile().unwrap());
+    stack.push(layer, part).unwrap();
+    stack
+}
+
+#[test]
+fn a_full_stack_keeps_its_lowest_layer_and_a_stored_one_no_unnamed_layer() {
+    let full = (0..MAX_LAYERS).fold(Stack::zeroed(PAGES), |stack, page| lay(&stack, page));
+    let (kept, rest) = full.foundation(false);
+    assert_eq!((kept.files().count(), rest), (1, (1..MAX_LAYERS).into()));
+
+    let root = tempfile::tempdir().unwrap();
+    let mixed = lay(&small(&root.path().join("snapshot")).memory, 2);
+    let (kept, rest) = mixed.foundation(true);
+    assert_eq!((kept.files().count(), rest), (1, (2..3).into()));
+    assert!(mixed.foundation(false).1.is_empty());
+}
+
+#[test]
+fn stacks_differ_only_above_the_layers_that_they_share() {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("snapshot");
+    let (once, again) = (small(&path), Snapshot::open(&path).unwrap());
+    let differences = lay(&once.memory, 1).differences(&lay(&again.memory, 3));
+    assert_eq!(differences.runs(), [1..2, 3..4]);
 }

@@ -30,10 +30,11 @@ pub use jail::Gap;
 pub use machine::{MAX_VCPUS, Stop};
 pub use memory::{MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
 pub use process::assembly::BootConfig;
-pub use process::client::{Launcher, Monitor, Source, SpawnOptions, Workspace};
+pub use process::client::{Launcher, Source, SpawnOptions, Workspace};
+pub use process::handle::Monitor;
 pub use process::launcher::main as launcher_main;
-pub use process::messages::{Failure, FailureKind, Place, Prefetch};
-pub use state::STATE_VERSION;
+pub use process::messages::{Failure, FailureKind, Place, Prefetch, Saved};
+pub use state::{STATE_VERSION, workspace_state};
 pub use statistics::{Phase, Statistics};
 
 /// Property tests try the same cases on every run.

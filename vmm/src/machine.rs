@@ -1,5 +1,5 @@
 //! A machine's life: it is [`Built`] by booting or restoring, is then [`Running`], and can be
-//! [`Paused`] for as long as it takes to save it.
+//! [`Paused`] for as long as it takes to save it or roll it back.
 //!
 //! A process runs one machine and ends with it, so its memory and its vCPUs are `'static`.
 
@@ -162,11 +162,24 @@ impl Machine {
     /// The whole work of a file system's thread.
     pub(crate) fn serve_files(&self, fs: &Mmio<Fs>) {
         while fs.doorbell().read().is_ok() {
-            fs.with(Fs::take_up_binding);
+            fs.with(Fs::attend);
             if let Err(failure) = fs.process() {
-                return self.stop(failure.into());
+                self.stop(failure.into());
             }
         }
+    }
+
+    fn restore<'a>(
+        &self,
+        vcpus: impl Iterator<Item = &'a VcpuFd>,
+        state: &MachineState,
+        skipped: Duration,
+    ) -> Result<()> {
+        for (id, (vcpu, saved)) in vcpus.zip(&state.vcpus).enumerate() {
+            saved.restore(vcpu, self.host, id == 0)?;
+        }
+        state.vm.restore(&self.vm, skipped)?;
+        self.devices.restore(&state.devices)
     }
 }
 
@@ -182,11 +195,7 @@ impl Built {
 
     /// Loads `state`, with kvm-clock moved on by `skipped`.
     pub(crate) fn restore(&self, state: &MachineState, skipped: Duration) -> Result<()> {
-        for (id, (vcpu, saved)) in self.vcpus.iter().zip(&state.vcpus).enumerate() {
-            saved.restore(vcpu, self.machine.host, id == 0)?;
-        }
-        state.vm.restore(&self.machine.vm, skipped)?;
-        self.machine.devices.restore(&state.devices)
+        self.machine.restore(self.vcpus.iter(), state, skipped)
     }
 
     /// Starts the vCPUs' threads as the last of `crew`, each named `prefix` and its number. If
@@ -242,6 +251,15 @@ impl Paused {
     pub(crate) fn excuse(&self) {
         // This fails for a vCPU that has no kvm-clock, which then has nothing to be told.
         self.vcpus.iter().for_each(|vcpu| _ = vcpu.kvmclock_ctrl());
+    }
+
+    /// Goes back to an earlier `state` of this machine, whose memory has been put back already.
+    pub(crate) fn restore(&self, state: &MachineState) -> Result<()> {
+        let vcpus = || self.vcpus.iter().map(|vcpu| &**vcpu);
+        for (id, (vcpu, saved)) in vcpus().zip(&state.vcpus).enumerate() {
+            saved.unsettle(vcpu, id == 0)?;
+        }
+        self.running.machine.restore(vcpus(), state, Duration::ZERO)
     }
 
     /// Everything but the memory.

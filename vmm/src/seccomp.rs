@@ -18,6 +18,7 @@ use self::Allow::{Any, Clear, OneOf};
 use crate::error::{Context, Result};
 use crate::fatal;
 use crate::jail::landlock;
+use crate::memory::PAGEMAP_SCAN;
 use crate::statistics::KVM_GET_STATS_FD;
 use crate::vcpu::KICK_SIGNAL;
 
@@ -47,7 +48,7 @@ pub(crate) const fn kvm<T>(direction: u32, number: u32) -> u64 {
 const KVM_RUN: u64 = kvm::<()>(_IOC_NONE, 0x80);
 const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(_IOC_WRITE, 0x61);
 
-/// Raising an interrupt, and reading the machine's state. Nothing that changes it.
+/// Raising an interrupt, and reading the machine's state.
 const MAIN_IOCTLS: &[u64] = &[
     KVM_IRQ_LINE,
     KVM_GET_STATS_FD,
@@ -64,6 +65,32 @@ const MAIN_IOCTLS: &[u64] = &[
     kvm::<kvm_xsave>(_IOC_READ, 0xa4),                // KVM_GET_XSAVE
     kvm::<kvm_xcrs>(_IOC_READ, 0xa6),                 // KVM_GET_XCRS
     kvm::<kvm_xsave>(_IOC_READ, 0xcf),                // KVM_GET_XSAVE2
+];
+
+/// Finding a sandbox's changed pages, and setting its state back. None changes a machine's shape.
+const SANDBOX_IOCTLS: &[u64] = &[
+    PAGEMAP_SCAN,
+    kvm::<kvm_irqchip>(_IOC_READ, 0x63),      // KVM_SET_IRQCHIP
+    kvm::<kvm_clock_data>(_IOC_WRITE, 0x7b),  // KVM_SET_CLOCK
+    kvm::<kvm_regs>(_IOC_WRITE, 0x82),        // KVM_SET_REGS
+    kvm::<kvm_sregs>(_IOC_WRITE, 0x84),       // KVM_SET_SREGS
+    kvm::<kvm_msrs>(_IOC_WRITE, 0x89),        // KVM_SET_MSRS
+    kvm::<kvm_lapic_state>(_IOC_WRITE, 0x8f), // KVM_SET_LAPIC
+    kvm::<kvm_mp_state>(_IOC_WRITE, 0x99),    // KVM_SET_MP_STATE
+    kvm::<kvm_vcpu_events>(_IOC_WRITE, 0xa0), // KVM_SET_VCPU_EVENTS
+    kvm::<kvm_debugregs>(_IOC_WRITE, 0xa2),   // KVM_SET_DEBUGREGS
+    kvm::<kvm_xsave>(_IOC_WRITE, 0xa5),       // KVM_SET_XSAVE
+    kvm::<kvm_xcrs>(_IOC_WRITE, 0xa7),        // KVM_SET_XCRS
+];
+
+/// What a sandbox's main thread needs for forks and rollbacks.
+const SANDBOX_MAIN: &[Allow] = &[
+    OneOf(SYS_ioctl, 1, SANDBOX_IOCTLS),
+    OneOf(
+        SYS_madvise,
+        2,
+        &[MADV_DONTNEED as u64, MADV_POPULATE_WRITE as u64],
+    ),
 ];
 
 const EVERY_THREAD: &[Allow] = &[
@@ -122,10 +149,13 @@ pub(crate) struct Filters {
 
 impl Filters {
     pub(crate) fn compile() -> Result<Self> {
-        Self::compile_with(|_| &[])
+        Self::compile_with(|role| match role {
+            Role::Main => SANDBOX_MAIN,
+            _ => &[],
+        })
     }
 
-    /// A sandbox's lists, each with `more`. The API's thread has no other.
+    /// The lists of every machine, each with `more`. The API's thread has no other.
     pub(crate) fn compile_with(more: fn(Role) -> &'static [Allow]) -> Result<Self> {
         // rustix finds the vDSO at its first use, with a call that no filter allows.
         let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);

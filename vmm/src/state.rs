@@ -3,11 +3,12 @@
 use kvm_bindings::kvm_cpuid_entry2;
 use serde::{Deserialize, Serialize};
 
-use crate::MAX_VCPUS;
 use crate::devices::DevicesState;
+use crate::devices::virtio::fs::Fs;
 use crate::error::{Context, Error, Result};
 use crate::x86::vcpu_state::VcpuState;
 use crate::x86::vm_state::VmState;
+use crate::{Failure, MAX_VCPUS};
 
 /// The version of the state's encoding, which is its first value.
 pub const STATE_VERSION: u32 = 1;
@@ -51,6 +52,13 @@ impl MachineState {
         }
         Ok(state)
     }
+}
+
+/// The workspace's part of a sandbox's encoded state.
+pub fn workspace_state(state: &[u8]) -> std::result::Result<keiki_workspace::State, Failure> {
+    let devices = MachineState::decode(state)?.devices.virtio;
+    let found = devices.iter().find_map(|device| device.state::<Fs>());
+    Ok(found.ok_or_else(|| Error::InvalidState("its workspace is malformed".into()))?)
 }
 
 #[cfg(test)]

@@ -167,7 +167,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     let needs = Needs {
         home: &settings.home,
         machine: &settings.machine,
-        writable: Some(args.output.clone()),
+        writable: vec![args.output.clone()],
         env: vec![(OWNS_HOST.into(), "1".into())],
         emulation: Emulation {
             clock: if args.instruction_clock {

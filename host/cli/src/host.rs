@@ -18,8 +18,8 @@ const SPARE_BYTES: u64 = 3 << 30;
 pub(crate) struct Needs<'a> {
     pub(crate) home: &'a Home,
     pub(crate) machine: &'a Machine,
-    /// A directory to write in, apart from the home.
-    pub(crate) writable: Option<PathBuf>,
+    /// The directories to write in, apart from the home.
+    pub(crate) writable: Vec<PathBuf>,
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) emulation: Emulation,
 }

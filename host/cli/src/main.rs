@@ -6,6 +6,7 @@ mod host;
 mod progress;
 mod run;
 mod signals;
+mod snapshot;
 mod template;
 mod units;
 
@@ -44,6 +45,9 @@ enum Command {
     /// Build, list and remove templates
     #[command(subcommand)]
     Template(template::Command),
+    /// List, inspect, verify and remove saved sandboxes
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
     /// Measure speed and density, beside other monitors
     Bench(Box<bench::Args>),
     /// Say what this host has and lacks, and how to mend it
@@ -69,6 +73,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Run(args) => run::main(&args, cli.host, &mut signals),
         Command::Template(command) => template::main(&command, cli.host, &signals),
+        Command::Snapshot(command) => snapshot::main(&command),
         Command::Bench(args) => bench::main(&args, cli.host, &signals),
         Command::Doctor => doctor::main(cli.host),
     };

@@ -18,7 +18,7 @@ pub(crate) enum Command {
     /// List the templates that have been built
     #[command(visible_alias = "ls")]
     List,
-    /// Remove templates, with their warm snapshots and the images that no other uses
+    /// Remove templates, with their warm snapshots and the images that nothing else uses
     Rm {
         /// The templates' names
         #[arg(required = true, value_name = "NAME")]
@@ -77,7 +77,7 @@ fn build(home: &Home, args: &BuildArgs, choice: Choice, signals: &Signals) -> Re
     let needs = Needs {
         home,
         machine: &template.machine(),
-        writable: None,
+        writable: Vec::new(),
         env: Vec::new(),
         emulation: Emulation::default(),
     };

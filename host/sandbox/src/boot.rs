@@ -14,8 +14,9 @@ use keiki_vmm::{BootConfig, Launcher, Monitor, Source, SpawnOptions, WORKSPACE_T
 use keiki_workspace::Owner;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::metadata::Metadata;
 use crate::session::{Answer, Session};
-use crate::snapshot::{Metadata, Origin};
+use crate::snapshot::Origin;
 use crate::{Build, Error, Machine, Result, Sandbox, Template, find_launcher};
 
 const INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
@@ -93,25 +94,19 @@ fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<San
         kernel: &kernel,
         initramfs: &initramfs,
     };
-    let origin = Origin {
-        launcher: Launcher::start(
-            &find_launcher()?,
-            home.place(),
-            &root.open_image(home)?,
-            source,
-        )?,
-        home: home.clone(),
-        metadata: Metadata::new(root.clone()),
-        pages,
-        stored: None,
-        is_cache: false,
-    };
-    let mut monitor = origin.launcher.spawn(SpawnOptions {
+    let launcher = Launcher::start(
+        &find_launcher()?,
+        home.place(),
+        &root.open_image(home)?,
+        source,
+    )?;
+    let origin = Origin::booting(home, Metadata::new(template, machine), pages, launcher);
+    let mut monitor = origin.launcher()?.spawn(SpawnOptions {
         console: machine.console.as_ref().map(|console| console.as_fd()),
         ..SpawnOptions::default()
     })?;
     match greet(&mut monitor, build) {
-        Ok(session) => Sandbox::new(monitor, session, Arc::new(origin)),
+        Ok(session) => Sandbox::new(monitor, session, Arc::new(origin), Arc::default()),
         Err(Error::Kernel { problem, .. }) => Err(Error::Kernel { path, problem }),
         Err(Error::Crashed { what, console }) if console.is_empty() => Err(Error::Kernel {
             path,

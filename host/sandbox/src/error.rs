@@ -23,6 +23,18 @@ pub enum Error {
     /// No template has this name.
     #[error("there is no template named {0:?}; `keiki template list` shows those that exist")]
     UnknownTemplate(String),
+    /// No snapshot has this name.
+    #[error("there is no snapshot named {0:?}; `keiki snapshot list` shows those that exist")]
+    UnknownSnapshot(String),
+    /// These files of the host, which a snapshot's guest had read, are no longer what they were.
+    #[error("{} changed since the snapshot was saved", some_of(.0))]
+    HostFilesChanged(Vec<PathBuf>),
+    /// A workspace's files cannot be saved or read.
+    #[error(transparent)]
+    Workspace(#[from] keiki_workspace::Error),
+    /// A workspace's changes cannot be written.
+    #[error(transparent)]
+    Patch(#[from] keiki_patch::Error),
     /// A template's files are not as they were written.
     #[error("the template {name:?} is damaged: {problem}; `keiki template build {name}` mends it")]
     DamagedTemplate {
@@ -109,6 +121,16 @@ pub enum Error {
         /// The system's reason.
         source: io::Error,
     },
+}
+
+fn some_of(paths: &[PathBuf]) -> String {
+    const SHOWN: usize = 5;
+    let shown = Vec::from_iter(paths.iter().take(SHOWN).map(|path| format!("{path:?}"))).join(", ");
+    match paths.len() {
+        1 => format!("{shown} has"),
+        ..=SHOWN => format!("{shown} have"),
+        count => format!("{shown} and {} more have", count - SHOWN),
+    }
 }
 
 impl Error {

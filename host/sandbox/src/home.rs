@@ -1,13 +1,15 @@
 //! Where keiki keeps its state, and where its launcher is.
 
-use std::env;
+use std::io::ErrorKind;
 use std::path::{self, Path, PathBuf};
+use std::{env, fs};
 
 use keiki_vmm::{Gap, Launcher, Place};
 
 use crate::{Error, Result};
 
 const LAUNCHER: &str = "keiki-launcher";
+const MAX_NAME_BYTES: usize = 64;
 
 /// The directory that holds all of keiki's state.
 #[derive(Clone, Debug)]
@@ -47,6 +49,10 @@ impl Home {
 
     pub(crate) fn templates(&self) -> PathBuf {
         self.0.join("templates")
+    }
+
+    pub(crate) fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
     }
 
     /// The warm snapshots of all templates.
@@ -99,6 +105,40 @@ pub fn find_launcher() -> Result<PathBuf> {
             "{LAUNCHER} is missing: install it beside {program:?}, or set KEIKI_LAUNCHER"
         ))
     })
+}
+
+/// Checks the name of a `kind` of thing that the home holds.
+pub(crate) fn check_name(kind: &str, name: &str) -> Result<()> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+    if !starts_well || !name.chars().all(allowed) || name.len() > MAX_NAME_BYTES {
+        return Err(Error::Invalid(format!(
+            "{name:?} cannot name a {kind}: use up to {MAX_NAME_BYTES} letters, digits, dots, \
+             dashes and underscores, starting with a letter or a digit"
+        )));
+    }
+    Ok(())
+}
+
+/// The names in `directory` that end in `suffix`, in order and without it.
+pub(crate) fn names_in(directory: &Path, suffix: &str) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.map_err(Error::file("list", directory))?,
+    };
+    let name = |it: fs::DirEntry| Some(it.file_name().to_str()?.strip_suffix(suffix)?.to_owned());
+    let mut names: Vec<_> = entries.flatten().filter_map(name).collect();
+    names.sort();
+    Ok(names)
+}
+
+pub(crate) fn remove_tree(path: &Path) -> Result<()> {
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(Error::file("remove", path)(error))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn variable(name: &str) -> Option<PathBuf> {

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keiki_protocol::{Cell, CellMode, Exec, JobId, Limits, Request};
@@ -34,7 +34,7 @@ pub struct Job {
     pub program: Program,
     /// Variables to add to the template's.
     pub env: Vec<(OsString, OsString)>,
-    /// The working directory, if not `/workspace`.
+    /// The working directory, if not the workspace. A relative one starts there.
     pub directory: Option<PathBuf>,
     /// `USER` or `USER:GROUP`, by name or number, if not the template's.
     pub user: Option<String>,
@@ -77,11 +77,20 @@ impl Job {
         Self::new(Program::Code(code.into()))
     }
 
-    pub(crate) fn request(&self, id: JobId, root: &Root) -> Request<'static> {
+    /// For a guest whose `workspace` may have been moved.
+    pub(crate) fn request(
+        &self,
+        id: JobId,
+        root: &Root,
+        workspace: Option<&Path>,
+    ) -> Request<'static> {
         let bytes = |text: &OsStr| text.as_bytes().to_vec();
         let env = (self.env.iter())
             .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
-        let directory = self.directory.as_ref().map(|path| bytes(path.as_os_str()));
+        let directory = match (workspace, &self.directory) {
+            (Some(workspace), Some(directory)) => Some(bytes(workspace.join(directory).as_ref())),
+            (path, directory) => path.or(directory.as_deref()).map(|it| bytes(it.as_ref())),
+        };
         // On the wire, zero is no limit.
         let limits = Some(Limits {
             timeout_ms: (self.timeout)

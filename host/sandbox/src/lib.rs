@@ -1,7 +1,9 @@
 //! Templates, and the sandboxes that are cloned from them.
 //!
 //! A [`Template`] is a root image and how to start it. Booting it once and freezing it gives its warm
-//! [`Snapshot`], and each [`Sandbox`] is a private copy of that, in which [`Job`]s run.
+//! [`Snapshot`], and each [`Sandbox`] is a private copy of that, in which [`Job`]s run. A
+//! sandbox can itself be [saved](Sandbox::save), [forked](Sandbox::fork) and
+//! [rolled back](Sandbox::rollback), and its workspace comes out as a [patch](Sandbox::patch).
 //!
 //! ```no_run
 //! use keiki_sandbox::{Build, Home, Job, Options, Template};
@@ -21,15 +23,23 @@
 
 #![forbid(unsafe_code)]
 
+mod attachment;
 mod boot;
+mod catalog;
+mod changes;
 mod error;
 mod home;
 mod job;
+mod layout;
 mod machine;
+mod metadata;
+mod options;
 mod output;
 mod peer;
 mod pool;
 mod sandbox;
+mod saving;
+mod served;
 mod session;
 mod snapshot;
 mod template;
@@ -37,18 +47,22 @@ mod text;
 mod warm;
 
 pub use boot::BootFiles;
+pub use catalog::Description;
+pub use changes::{Changes, Masked, Patch};
 pub use error::{Error, Result};
 pub use home::{Home, find_launcher};
 pub use job::{Job, Program};
+pub use keiki_patch::Options as PatchOptions;
 pub use keiki_protocol::JobId;
 pub use keiki_toolchain::{Job as Build, Progress};
 pub use keiki_vmm::{Gap, MAX_VCPUS, Phase, Prefetch, Statistics};
-pub use keiki_workspace::Mode as WorkspaceMode;
+pub use keiki_workspace::{Masks, Mode as WorkspaceMode, Quota, Treatment};
 pub use machine::Machine;
+pub use options::{Mount, Options};
 pub use output::{Captured, CellResult, Event, Outcome, Output, Reason, Stream};
 pub use peer::Peer;
 pub use pool::Pool;
-pub use sandbox::{Options, Sandbox};
+pub use sandbox::Sandbox;
 pub use snapshot::Snapshot;
 pub use template::{Recipe, Template};
 pub use text::printable;

@@ -33,6 +33,16 @@ pub struct Machine {
 }
 
 impl Machine {
+    pub(crate) fn new(cpus: u8, memory_bytes: u64) -> Self {
+        Self {
+            cpus,
+            memory_bytes,
+            kernel: None,
+            kernel_args: String::new(),
+            console: None,
+        }
+    }
+
     /// Adds RAM if that is needed for a job to use `bytes` of it.
     pub fn make_room_for(&mut self, bytes: u64) {
         // The kernel describes each page with a 64th of it, and page tables take some more.

@@ -42,7 +42,7 @@ impl<'a> Peer<'a> {
     /// Runs `job` to its end.
     pub fn run(&mut self, job: &Job) -> Result<Output> {
         let root = &self.template.manifest.root;
-        self.submit(|id| job.request(id, root))
+        self.submit(|id| job.request(id, root, None))
     }
 
     /// Does all that keiki does to a booted template before it saves the warm snapshot.

@@ -37,8 +37,14 @@ struct State {
 }
 
 impl Pool {
-    /// Starts to fill a pool of `size` clones. The snapshot is [kept hot](Snapshot::keep_hot).
+    /// Starts to fill a pool of `size` clones. The snapshot is [kept hot](Snapshot::keep_hot),
+    /// and must have nothing in its workspace, since each clone gets its own when it is claimed.
     pub fn new(snapshot: Snapshot, size: usize) -> Result<Self> {
+        if !snapshot.0.surroundings.layout.is_blank() {
+            return Err(Error::Invalid(
+                "a pool needs a snapshot with an empty workspace and no mounts".into(),
+            ));
+        }
         snapshot.keep_hot()?;
         let shared = Arc::new(Shared {
             snapshot,
@@ -64,14 +70,14 @@ impl Pool {
     /// system that has no id-mapped mounts.
     pub fn claim(&self, options: &Options) -> Result<Sandbox> {
         let shared = &self.shared;
-        let directory = options.open_workspace()?;
+        let attachment = shared.snapshot.attach(options)?;
         while options.console.is_none() {
             let Some(mut sandbox) = shared.lock().ready.pop_front() else {
                 break;
             };
             shared.changed.notify_all();
-            match sandbox.bind(options.workspace(&directory)) {
-                Ok(true) => return Ok(sandbox),
+            match sandbox.bind(&attachment) {
+                Ok(true) => return sandbox.arranged(),
                 Ok(false) => {
                     shared.lock().ready.push_front(sandbox);
                     break;

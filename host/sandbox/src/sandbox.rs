@@ -1,36 +1,24 @@
 //! One running machine, and the jobs in it.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use keiki_protocol::{Exit, JobId, MIN_ENTROPY_BYTES, Request, Signal, Thaw};
-use keiki_snapshot::{Draft, MAX_LAYERS, WorkingSet};
-use keiki_vmm::{Monitor, Statistics, Workspace};
+use keiki_protocol::{Exit, JobId, MIN_ENTROPY_BYTES, Refresh, Request, Signal, Thaw};
+use keiki_snapshot::{Part, Stack};
+use keiki_vmm::{Monitor, Statistics};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::attachment::Attachment;
+use crate::layout::Layout;
 use crate::output::Collector;
 use crate::session::{Answer, Broken, Session, Turn};
-use crate::snapshot::{Metadata, Origin};
-use crate::{Error, Event, Job, Output, Prefetch, Program, Result, WorkspaceMode};
+use crate::snapshot::Origin;
+use crate::{Error, Event, Job, Output, Program, Result};
 
-/// How long a guest may take to freeze.
-const FREEZE_TIME: Duration = Duration::from_secs(60);
-
-/// What is particular to one sandbox.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// The directory that the guest sees at `/workspace`. Without one, that starts out empty.
-    pub workspace: Option<PathBuf>,
-    /// What becomes of the guest's writes there.
-    pub workspace_mode: WorkspaceMode,
-    /// Gets the guest's serial console. The guest waits while it is full.
-    pub console: Option<Arc<OwnedFd>>,
-    /// Whether to map the snapshot's working set before the guest runs.
-    pub prefetch: Prefetch,
-}
+/// How long a guest may take to mount its directories.
+const ARRANGE_TIME: Duration = Duration::from_secs(60);
 
 /// A private copy of a snapshot. Dropping it ends the machine, without waiting for that.
 ///
@@ -40,8 +28,15 @@ pub struct Sandbox {
     id: String,
     pub(crate) monitor: Monitor,
     pub(crate) session: Session,
-    origin: Arc<Origin>,
-    last_job: u32,
+    pub(crate) origin: Arc<Origin>,
+    pub(crate) attachment: Arc<Attachment>,
+    /// The layers that the machine runs on, if they are no longer the origin's.
+    pub(crate) remapped: Option<Stack>,
+    /// With the monitor's scratch directory, these hold all the files that the guest has written.
+    pub(crate) packs: Vec<Part>,
+    pub(crate) last_job: u32,
+    /// The jobs that were running in the snapshot that the guest last came from.
+    inherited_jobs: Vec<u32>,
     /// Whether the guest has yet to be made unlike its siblings. If it has nothing to go on with,
     /// that waits for the first job, so that it wakes once for both.
     is_frozen_copy: bool,
@@ -51,23 +46,74 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// Takes over a guest that is frozen or has just booted.
-    pub(crate) fn new(monitor: Monitor, session: Session, origin: Arc<Origin>) -> Result<Self> {
+    pub(crate) fn new(
+        monitor: Monitor,
+        session: Session,
+        origin: Arc<Origin>,
+        attachment: Arc<Attachment>,
+    ) -> Result<Self> {
         let mut sandbox = Self {
             id: new_id()?,
-            is_frozen_copy: true,
-            last_job: origin.metadata.last_job,
             monitor,
             session,
-            origin,
+            origin: origin.clone(),
+            attachment,
+            remapped: None,
+            packs: Vec::new(),
+            last_job: 0,
+            inherited_jobs: Vec::new(),
+            is_frozen_copy: true,
             ended: None,
         };
-        if sandbox.origin.metadata.pristine {
-            sandbox.session.interpreter = Some(sandbox.origin.metadata.root.user.clone());
-        } else {
-            sandbox.wake()?;
-            sandbox.session.flush();
-        }
+        sandbox.begin_from(&origin)?;
         Ok(sandbox)
+    }
+
+    /// Takes note that the guest is now as `origin` has it, on a new session.
+    pub(crate) fn begin_from(&mut self, origin: &Origin) -> Result<()> {
+        let metadata = &origin.metadata;
+        self.packs.clone_from(&origin.snapshot.packs);
+        self.last_job = self.last_job.max(metadata.last_job);
+        self.inherited_jobs.clone_from(&metadata.jobs);
+        self.is_frozen_copy = true;
+        if metadata.pristine {
+            self.session.interpreter = Some(metadata.root.user.clone());
+        } else {
+            self.wake()?;
+            self.session.flush();
+        }
+        Ok(())
+    }
+
+    /// Has a guest that has its origin's layout take on its own.
+    pub(crate) fn arranged(mut self) -> Result<Self> {
+        let origin = self.origin.clone();
+        self.arrange(&origin.surroundings.layout).map(|()| self)
+    }
+
+    pub(crate) fn arrange(&mut self, earlier: &Layout) -> Result<()> {
+        let Some(arrange) = self.attachment.layout.arrangement(earlier) else {
+            return Ok(());
+        };
+        self.wake()?;
+        self.session.tell(&Request::Arrange(arrange));
+        match self.ask(&Request::Ping, ARRANGE_TIME)? {
+            Some(Answer::Pong) => Ok(()),
+            Some(Answer::Unarranged(why)) => Err(Error::Invalid(format!("the guest {why}"))),
+            _ => Err(self.give_up("the guest did not mount its directories")),
+        }
+    }
+
+    pub(crate) fn memory(&self) -> &Stack {
+        self.remapped
+            .as_ref()
+            .unwrap_or(&self.origin.snapshot.memory)
+    }
+
+    /// The files of the host that had changed since this sandbox's snapshot was saved. There are
+    /// none without [`Options::accept_changes`](crate::Options::accept_changes).
+    pub fn changed_since_save(&self) -> &[PathBuf] {
+        &self.attachment.changed
     }
 
     /// The sandbox's name, which its jobs find in `KEIKI_SANDBOX_ID`.
@@ -93,7 +139,7 @@ impl Sandbox {
     pub fn start(&mut self, job: &Job) -> Result<JobId> {
         let id = self.next_id();
         let root = &self.origin.metadata.root;
-        let request = job.request(id, root);
+        let request = job.request(id, root, self.attachment.layout.chosen_path());
         let turn = (!matches!(job.program, Program::Command(_))).then(|| Turn {
             user: job.user.as_ref().unwrap_or(&root.user).clone(),
             is_last: job.last,
@@ -114,6 +160,7 @@ impl Sandbox {
         timeout: Option<Duration>,
     ) -> Result<JobId> {
         self.wake()?;
+        self.refresh();
         self.session.queue(request).map_err(|_| {
             let limit = keiki_protocol::MAX_REQUEST_BYTES >> 20;
             Error::Invalid(format!(
@@ -127,7 +174,7 @@ impl Sandbox {
 
     /// Takes over a job that was running when this sandbox's snapshot was saved.
     pub fn attach(&mut self, id: JobId) -> Result<()> {
-        if self.session.is_tracking(id) || !self.origin.metadata.jobs.contains(&id.0) {
+        if self.session.is_tracking(id) || !self.inherited_jobs.contains(&id.0) {
             return Err(Error::Invalid(format!("there is no job {id} to attach to")));
         }
         self.submit(id, &Request::Attach(id), None, None).map(drop)
@@ -213,8 +260,13 @@ impl Sandbox {
     }
 
     /// Gives its workspace to a sandbox that has none. Returns false if only a new one can have it.
-    pub(crate) fn bind(&mut self, workspace: Workspace<'_>) -> Result<bool> {
-        Ok(self.origin.launcher.bind(&mut self.monitor, workspace)?)
+    pub(crate) fn bind(&mut self, attachment: &Arc<Attachment>) -> Result<bool> {
+        let workspace = attachment.for_monitor(&self.packs);
+        let is_bound = self.origin.launcher()?.bind(&mut self.monitor, workspace)?;
+        if is_bound {
+            self.attachment = attachment.clone();
+        }
+        Ok(is_bound)
     }
 
     pub(crate) fn is_alive(&mut self) -> bool {
@@ -227,7 +279,7 @@ impl Sandbox {
         Ok(self.monitor.statistics()?)
     }
 
-    fn check_alive(&self) -> Result<()> {
+    pub(crate) fn check_alive(&self) -> Result<()> {
         match self.ended.clone() {
             Some((what, console)) => Err(Error::Crashed { what, console }),
             None => Ok(()),
@@ -273,80 +325,40 @@ impl Sandbox {
         Ok(self.monitor.connect(port, false)?)
     }
 
-    /// How many paths the guest has changed in a copied workspace.
-    pub fn workspace_changes(&mut self) -> Result<u64> {
-        self.check_alive()?;
-        Ok(self.monitor.workspace_changes()?)
-    }
-
-    /// Saves the machine as a new snapshot in `directory`, and lets it go on undisturbed.
-    ///
-    /// Only the memory that has changed is written. A sandbox that has a workspace directory, or
-    /// has written to its workspace, cannot be saved.
-    ///
-    /// The snapshot needs its template's root image, which from now on outlives the template.
-    pub fn save(&mut self, directory: &Path) -> Result<()> {
-        self.origin.metadata.root.keep_image(&self.origin.home)?;
-        self.write_snapshot(directory)
-    }
-
-    pub(crate) fn write_snapshot(&mut self, directory: &Path) -> Result<()> {
-        let origin = self.origin.clone();
-        let parent =
-            (origin.stored.as_ref()).filter(|it| it.memory_map().layers.len() < MAX_LAYERS);
-        let mut draft = Draft::new(directory, origin.pages)?;
-        if let Some(parent) = parent {
-            draft.inherit(parent)?;
-        }
-        let file = draft.create_layer()?;
-
-        let began = Instant::now();
-        let jobs = self.freeze()?;
-        let saved = self.monitor.save(&file, parent.is_none());
-        self.thaw(false)?;
-        self.session.flush();
-        self.session.extend_deadlines(began.elapsed());
-
-        let (state, layer) = saved?;
-        draft.add_layer(&file, layer)?;
-        let metadata = Metadata {
-            last_job: self.last_job,
-            jobs,
-            pristine: false,
-            ..origin.metadata.clone()
-        };
-        let unrecorded = WorkingSet::default();
-        let working_set = origin
-            .stored
-            .as_ref()
-            .map_or(&unrecorded, |it| it.working_set());
-        Ok(draft.commit(&state, &metadata.encode()?, working_set)?)
-    }
-
-    /// Stops the guest's jobs, with the connection empty in both directions. Returns their ids.
-    fn freeze(&mut self) -> Result<Vec<u32>> {
-        self.wake()?;
+    /// Sends a Freeze or a Ping, and waits up to `time` for its answer.
+    pub(crate) fn ask(&mut self, request: &Request<'_>, time: Duration) -> Result<Option<Answer>> {
         self.session.answer = None;
-        self.session.tell(&Request::Freeze);
-        let limit = Instant::now() + FREEZE_TIME;
+        self.session.tell(request);
+        let limit = Instant::now() + time;
         while Instant::now() < limit {
             self.exchange(Some(limit), &[])?;
-            if let Some(Answer::Frozen(jobs)) = self.session.answer.take() {
-                return Ok(jobs);
+            match self.session.answer.take() {
+                // It answers a Ping that was given up on.
+                Some(Answer::Pong) if *request != Request::Ping => {}
+                Some(answer) => return Ok(Some(answer)),
+                None => {}
             }
         }
-        Err(self.give_up("the guest did not freeze"))
+        Ok(None)
     }
 
-    fn wake(&mut self) -> Result<()> {
+    /// Has the guest see, from its next request on, all that the host has edited.
+    fn refresh(&mut self) {
+        if self.attachment.layout.shows_the_host() {
+            self.session.tell(&Request::Refresh(Refresh::default()));
+        }
+    }
+
+    pub(crate) fn wake(&mut self) -> Result<()> {
         self.check_alive()?;
         if std::mem::take(&mut self.is_frozen_copy) {
+            self.refresh();
             self.thaw(true)?;
         }
         Ok(())
     }
 
-    fn thaw(&mut self, copy: bool) -> Result<()> {
+    pub(crate) fn thaw(&mut self, copy: bool) -> Result<()> {
         self.session.tell(&thaw_request(&self.id, copy)?);
         Ok(())
     }

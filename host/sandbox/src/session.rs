@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use keiki_protocol::{
-    Credit, Decoder, Event as Frame, Failure, JobId, MAX_DATA_BYTES, Request, WINDOW_BYTES,
+    Credit, Decoder, Event as Frame, Failure, JobId, Kind, MAX_DATA_BYTES, Request, WINDOW_BYTES,
 };
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -41,6 +41,9 @@ pub(crate) enum Broken {
 pub(crate) enum Answer {
     Welcome,
     Frozen(Vec<u32>),
+    Pong,
+    /// Why the workspace could not be arranged.
+    Unarranged(String),
 }
 
 /// A job's use of the interpreter.
@@ -73,6 +76,8 @@ pub(crate) struct Session {
     jobs: BTreeMap<JobId, JobState>,
     events: VecDeque<Event>,
     pub(crate) answer: Option<Answer>,
+    /// How many have not been answered.
+    pings: usize,
     /// The user as whom an interpreter is known to be running.
     pub(crate) interpreter: Option<String>,
 }
@@ -86,6 +91,7 @@ impl Session {
             jobs: BTreeMap::new(),
             events: VecDeque::new(),
             answer: None,
+            pings: 0,
             interpreter: None,
         }
     }
@@ -95,6 +101,7 @@ impl Session {
         let mut frame = Vec::new();
         request.encode(&mut frame)?;
         self.outbox.extend(frame);
+        self.pings += usize::from(*request == Request::Ping);
         Ok(())
     }
 
@@ -308,11 +315,19 @@ impl Session {
                 };
                 self.finish(id, failure.into())?;
             }
+            Frame::Refused(_, refusal) if refusal.kind == Kind::ARRANGE.0 => {
+                self.answer = Some(Answer::Unarranged(printable(refusal.message.as_bytes())));
+            }
             Frame::Refused(_, refusal) => {
                 let why = printable(refusal.message.as_bytes());
                 return Err(Broken::Protocol(format!("refused a request: {why}")));
             }
-            Frame::Pong | Frame::Unknown(..) => {}
+            Frame::Pong if self.pings > 1 => self.pings -= 1,
+            Frame::Pong => {
+                self.pings = 0;
+                self.answer.get_or_insert(Answer::Pong);
+            }
+            Frame::Unknown(..) => {}
         }
         Ok(())
     }

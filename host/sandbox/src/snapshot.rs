@@ -1,91 +1,104 @@
 //! A snapshot that is loaded and ready to be cloned.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use keiki_vmm::{Failure, Gap, Launcher, Source, SpawnOptions, Workspace};
-use rustix::fs::{Mode, OFlags};
-use serde::{Deserialize, Serialize};
+use keiki_snapshot::{Contents, Stack};
+use keiki_vmm::{Failure, Gap, Launcher, Source, SpawnOptions};
 
+use crate::attachment::Attachment;
+use crate::metadata::{Metadata, Surroundings};
 use crate::session::Session;
-use crate::template::Root;
 use crate::warm::discard;
-use crate::{Error, Home, Job, Options, Result, Sandbox, WorkspaceMode, find_launcher};
+use crate::{Error, Home, Job, Options, Result, Sandbox, find_launcher, served};
 
-const METADATA_VERSION: u32 = 1;
 /// Enough for a crowded, emulated host.
 const REHEARSAL_TIME: Duration = Duration::from_secs(120);
 
-/// What the host needs to resume a saved machine: a snapshot's `metadata` file, as JSON.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Metadata {
-    pub(crate) version: u32,
-    pub(crate) root: Root,
-    /// Whether none of a user's code has run in it.
-    pub(crate) pristine: bool,
-    /// The highest job id that has been used.
-    pub(crate) last_job: u32,
-    /// The jobs that had not ended.
-    pub(crate) jobs: Vec<u32>,
-}
-
-impl Metadata {
-    pub(crate) fn new(root: Root) -> Self {
-        Self {
-            version: METADATA_VERSION,
-            root,
-            pristine: true,
-            last_job: 0,
-            jobs: Vec::new(),
-        }
-    }
-
-    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
-        serde_json::to_vec(self).map_err(Error::system("encode a snapshot's metadata"))
-    }
-
-    fn decode(bytes: &[u8]) -> Result<Self> {
-        match serde_json::from_slice::<Self>(bytes) {
-            Ok(metadata) if metadata.version == METADATA_VERSION => Ok(metadata),
-            _ => Err(Error::Unrestorable(
-                "the snapshot's metadata is not in a form that this keiki reads; upgrade keiki"
-                    .into(),
-            )),
-        }
-    }
-}
-
 /// What sandboxes come from, which lives as long as any of them.
 pub(crate) struct Origin {
-    pub(crate) launcher: Launcher,
+    /// A snapshot that is only rolled back to needs none.
+    launcher: OnceLock<Launcher>,
     pub(crate) home: Home,
     pub(crate) metadata: Metadata,
-    /// The size of RAM.
-    pub(crate) pages: usize,
-    /// `None` if its machines boot.
-    pub(crate) stored: Option<keiki_snapshot::Snapshot>,
-    /// Whether `stored` is a warm snapshot, which can be made again.
-    pub(crate) is_cache: bool,
+    pub(crate) surroundings: Surroundings,
+    /// It is empty if the machines boot.
+    pub(crate) snapshot: keiki_snapshot::Snapshot,
+    /// For a snapshot in memory, the directories of the sandbox that it was taken of.
+    attachment: Option<Arc<Attachment>>,
+    pause: Option<Duration>,
+    /// Whether it is a warm snapshot, which can be made again.
+    is_cache: bool,
 }
 
 impl Origin {
+    fn new(home: &Home, metadata: Metadata, snapshot: keiki_snapshot::Snapshot) -> Self {
+        Self {
+            launcher: OnceLock::new(),
+            home: home.clone(),
+            metadata,
+            surroundings: Surroundings::default(),
+            snapshot,
+            attachment: None,
+            pause: None,
+            is_cache: false,
+        }
+    }
+
+    /// For a `launcher` that boots machines with so many `pages` of RAM.
+    pub(crate) fn booting(
+        home: &Home,
+        metadata: Metadata,
+        pages: usize,
+        launcher: Launcher,
+    ) -> Self {
+        let nothing = keiki_snapshot::Snapshot {
+            directory: None,
+            contents: Contents::default(),
+            memory: Stack::zeroed(pages),
+            packs: Vec::new(),
+        };
+        Self {
+            launcher: launcher.into(),
+            ..Self::new(home, metadata, nothing)
+        }
+    }
+
+    fn decode(home: &Home, snapshot: keiki_snapshot::Snapshot) -> Result<Self> {
+        let metadata = Metadata::decode(&snapshot.contents.metadata)?;
+        Ok(Self {
+            surroundings: Surroundings::decode(&snapshot.contents.workspace)?,
+            ..Self::new(home, metadata, snapshot)
+        })
+    }
+
+    pub(crate) fn launcher(&self) -> Result<&Launcher> {
+        if let Some(launcher) = self.launcher.get() {
+            return Ok(launcher);
+        }
+        let (image, source) = (
+            self.metadata.root.open_image(&self.home)?,
+            Source::Snapshot(&self.snapshot),
+        );
+        let launcher = Launcher::start(&find_launcher()?, self.home.place(), &image, source)?;
+        Ok(self.launcher.get_or_init(|| launcher))
+    }
+
     /// Explains why a machine has gone. Some mismatches with the host show only in a monitor.
     pub(crate) fn explain(&self, failure: Failure) -> Error {
-        match (Error::from(failure), &self.stored) {
-            (error @ Error::Unrestorable(_), Some(stored)) if self.is_cache => {
-                discard(stored.directory(), error)
-            }
+        match (Error::from(failure), &self.snapshot.directory) {
+            (error @ Error::Unrestorable(_), Some(path)) if self.is_cache => discard(path, error),
             (error, _) => error,
         }
     }
 }
 
-/// A saved machine, held ready by a launcher process. Copies of this handle share the launcher.
+/// A saved machine, on disk or in memory. Copies of this handle share one launcher process.
 #[derive(Clone)]
-pub struct Snapshot(Arc<Origin>);
+pub struct Snapshot(pub(crate) Arc<Origin>);
 
 impl Snapshot {
     /// Loads the snapshot that [`Sandbox::save`] wrote to `directory`. Its root image is in `home`.
@@ -94,31 +107,42 @@ impl Snapshot {
     }
 
     pub(crate) fn load(home: &Home, directory: &Path, is_cache: bool) -> Result<Self> {
-        let stored = keiki_snapshot::Snapshot::open(directory)?;
-        let metadata = Metadata::decode(stored.metadata())?;
-        let image = metadata.root.open_image(home)?;
-        let source = Source::Snapshot(&stored);
+        let origin = Origin::decode(home, keiki_snapshot::Snapshot::open(directory)?)?;
+        origin.launcher()?;
+        Ok(Self(Arc::new(Origin { is_cache, ..origin })))
+    }
+
+    /// One that has just been taken of a sandbox, which stood still for the `pause`.
+    pub(crate) fn taken(
+        home: &Home,
+        snapshot: keiki_snapshot::Snapshot,
+        attachment: Option<Arc<Attachment>>,
+        pause: Duration,
+    ) -> Result<Self> {
         Ok(Self(Arc::new(Origin {
-            launcher: Launcher::start(&find_launcher()?, home.place(), &image, source)?,
-            home: home.clone(),
-            metadata,
-            pages: stored.memory_map().pages,
-            stored: Some(stored),
-            is_cache,
+            attachment,
+            pause: Some(pause),
+            ..Origin::decode(home, snapshot)?
         })))
     }
 
-    /// Where it is stored.
+    /// Where it is stored. That is an empty path for one in memory.
     pub fn directory(&self) -> &Path {
         self.0
-            .stored
-            .as_ref()
-            .map_or(Path::new(""), |stored| stored.directory())
+            .snapshot
+            .directory
+            .as_deref()
+            .unwrap_or(Path::new(""))
+    }
+
+    /// How long its sandbox's jobs were stopped for it, if this handle came from that sandbox.
+    pub fn pause(&self) -> Option<Duration> {
+        self.0.pause
     }
 
     /// The layers of the jail that this host cannot provide.
     pub fn jail_gaps(&self) -> &[Gap] {
-        self.0.launcher.gaps()
+        self.0.launcher.get().map_or(&[], Launcher::gaps)
     }
 
     /// Makes its later clones quicker to start and to end, for a program that will make many.
@@ -127,7 +151,7 @@ impl Snapshot {
     /// take up to 256 MiB for as long as the snapshot is loaded; that needs Linux 6.1. And
     /// between clones, the launcher copies the pages that the next one will write.
     pub fn keep_hot(&self) -> Result<()> {
-        Ok(self.0.launcher.keep_hot()?)
+        Ok(self.0.launcher()?.keep_hot()?)
     }
 
     /// The throwaway cell that stands for any first cell.
@@ -154,60 +178,70 @@ impl Snapshot {
         }
     }
 
-    /// Makes a sandbox. This returns while its machine is still being built, so a failure of that
-    /// is reported by its first job.
+    /// Makes a sandbox. Unless it has directories to mount, this returns while its machine is still
+    /// being built, so a failure of that is reported by its first job.
     pub fn spawn(&self, options: &Options) -> Result<Sandbox> {
-        let directory = options.open_workspace()?;
-        self.spawn_with(SpawnOptions {
+        let attachment = self.attach(options)?;
+        let options = SpawnOptions {
             kept_connection: None,
             console: options.console.as_ref().map(|console| console.as_fd()),
-            workspace: Some(options.workspace(&directory)),
+            workspace: Some(attachment.for_monitor(&self.0.snapshot.packs)),
             prefetch: options.prefetch,
-        })
+        };
+        self.spawn_with(options, attachment.clone())?.arranged()
+    }
+
+    /// Opens the directories for a copy, and checks that they have the files that the guest knows.
+    pub(crate) fn attach(&self, options: &Options) -> Result<Arc<Attachment>> {
+        let Surroundings {
+            layout: saved,
+            served,
+        } = &self.0.surroundings;
+        let layout = saved.with(options)?;
+        if let Some(source) = &self.0.attachment {
+            if layout == *saved {
+                return Ok(source.clone());
+            }
+            let is_moved = |mount| {
+                saved
+                    .host_directory(mount)
+                    .is_some_and(|it| Some(it) != layout.host_directory(mount))
+            };
+            if (0..saved.mounts.len())
+                .map(Some)
+                .chain([None])
+                .any(is_moved)
+            {
+                return Err(Error::Invalid(
+                    "a fork has its source's directories; save the sandbox to resume it on others"
+                        .into(),
+                ));
+            }
+        }
+        let mut attachment = Attachment::open(layout)?;
+        attachment.changed = served::changed(served, &attachment);
+        if !attachment.changed.is_empty() && !options.accept_changes {
+            return Err(Error::HostFilesChanged(attachment.changed));
+        }
+        Ok(Arc::new(attachment))
     }
 
     /// Makes a sandbox that is to be [bound](Sandbox::bind) later.
     pub(crate) fn spawn_unbound(&self) -> Result<Sandbox> {
-        self.spawn_with(SpawnOptions::default())
+        self.spawn_with(SpawnOptions::default(), Arc::default())
     }
 
-    fn spawn_with(&self, options: SpawnOptions<'_>) -> Result<Sandbox> {
+    fn spawn_with(
+        &self,
+        options: SpawnOptions<'_>,
+        attachment: Arc<Attachment>,
+    ) -> Result<Sandbox> {
         let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
         let kept_connection = Some(far.as_fd());
-        let monitor = self.0.launcher.spawn(SpawnOptions {
+        let monitor = self.0.launcher()?.spawn(SpawnOptions {
             kept_connection,
             ..options
         })?;
-        Sandbox::new(monitor, Session::new(near), self.0.clone())
-    }
-}
-
-impl Options {
-    /// Says whether a sandbox could have this workspace.
-    pub fn check(&self) -> Result<()> {
-        self.open_workspace().map(drop)
-    }
-
-    pub(crate) fn workspace<'a>(&self, opened: &'a Option<OwnedFd>) -> Workspace<'a> {
-        Workspace {
-            mode: self.workspace_mode,
-            directory: opened.as_ref().map(OwnedFd::as_fd),
-        }
-    }
-
-    pub(crate) fn open_workspace(&self) -> Result<Option<OwnedFd>> {
-        let Some(path) = &self.workspace else {
-            return match self.workspace_mode {
-                WorkspaceMode::Copy => Ok(None),
-                mode => Err(Error::Invalid(format!(
-                    "the mode {mode} needs a workspace directory"
-                ))),
-            };
-        };
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let directory = rustix::fs::open(path, flags, Mode::empty());
-        directory
-            .map(Some)
-            .map_err(Error::file("open the workspace", path))
+        Sandbox::new(monitor, Session::new(near), self.0.clone(), attachment)
     }
 }

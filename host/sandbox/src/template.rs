@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::home::{check_name, names_in, remove_tree};
+use crate::metadata::Metadata;
 use crate::{Build, Error, Home, Machine, Result};
 
 const FORMAT_VERSION: u32 = 1;
-/// Beside a root image, this says that a user's snapshot needs it.
+/// Beside a root image, this says that a snapshot outside the home needs it.
 const KEEP_FILE: &str = "needed-by-snapshots";
-const MAX_NAME_BYTES: usize = 64;
 const PLAIN_REHEARSAL: &str = "len(str(sum([1, 2.5]) * 2))";
 const DEFAULT_MEMORY_BYTES: u64 = 1 << 30;
 
@@ -147,7 +148,7 @@ impl Template {
     /// [stored](Self::store).
     pub fn build(home: &Home, name: &str, recipe: &Recipe, build: &Build<'_>) -> Result<Self> {
         manifest_path(home, name)?;
-        machine(recipe.cpus, recipe.memory_bytes).check()?;
+        Machine::new(recipe.cpus, recipe.memory_bytes).check()?;
         // The image comes first, since it is the quicker to fail.
         let image = keiki_rootfs::build_stock(&recipe.base, &home.cache(), build)?;
         let kernel = keiki_kernel::build(&home.cache(), build)?;
@@ -197,30 +198,27 @@ impl Template {
 
     /// The names of the stored templates, in order.
     pub fn list(home: &Home) -> Result<Vec<String>> {
-        let directory = home.templates();
-        let entries = match fs::read_dir(&directory) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => entries.map_err(Error::file("list", &directory))?,
-        };
-        let name = |entry: fs::DirEntry| {
-            Some(
-                entry
-                    .file_name()
-                    .to_str()?
-                    .strip_suffix(".json")?
-                    .to_owned(),
-            )
-        };
-        let mut names: Vec<_> = entries.flatten().filter_map(name).collect();
-        names.sort();
-        Ok(names)
+        names_in(&home.templates(), ".json")
     }
 
     /// Removes the template `name`, its warm snapshots, and its root image unless another template
-    /// uses that or a snapshot has been saved with it. Sandboxes that are running go on.
+    /// uses that or a snapshot has been saved with it outside the home. Sandboxes that are running
+    /// go on. A template that a [named](crate::Sandbox::save_as) snapshot needs is not removed.
     pub fn remove(home: &Home, name: &str) -> Result<()> {
         let path = manifest_path(home, name)?;
         let image = Self::open(home, name).map(|template| template.image());
+        let snapshots = crate::catalog::all_metadata(home)?;
+        let image_of = |metadata: &Metadata| home.path().join(&metadata.root.image);
+        let needy = snapshots
+            .iter()
+            .filter(|(_, it)| it.template == name && path.exists());
+        if let names @ [_, ..] = &Vec::from_iter(needy.map(|(name, _)| name.as_str()))[..] {
+            return Err(Error::Invalid(format!(
+                "snapshots need the template {name:?}; remove them first with \
+                 `keiki snapshot rm {}`",
+                names.join(" ")
+            )));
+        }
         fs::remove_file(&path).map_err(|error| match error.kind() {
             ErrorKind::NotFound => Error::UnknownTemplate(name.into()),
             _ => Error::file("remove", &path)(error),
@@ -234,6 +232,7 @@ impl Template {
             Some(entry)
                 if entry.parent() == Some(&home.cache())
                     && !entry.join(KEEP_FILE).exists()
+                    && snapshots.iter().all(|(_, it)| image_of(it) != image)
                     && Self::list(home)?.iter().all(is_elsewhere) =>
             {
                 remove_tree(entry)
@@ -276,29 +275,12 @@ impl Template {
 
     /// The machine that its sandboxes get by default.
     pub fn machine(&self) -> Machine {
-        machine(self.manifest.cpus, self.manifest.memory_bytes)
-    }
-}
-
-fn machine(cpus: u8, memory_bytes: u64) -> Machine {
-    Machine {
-        cpus,
-        memory_bytes,
-        kernel: None,
-        kernel_args: String::new(),
-        console: None,
+        Machine::new(self.manifest.cpus, self.manifest.memory_bytes)
     }
 }
 
 fn manifest_path(home: &Home, name: &str) -> Result<PathBuf> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
-    if !starts_well || !name.chars().all(allowed) || name.len() > MAX_NAME_BYTES {
-        return Err(Error::Invalid(format!(
-            "{name:?} cannot name a template: use up to {MAX_NAME_BYTES} letters, digits, dots, \
-             dashes and underscores, starting with a letter or a digit"
-        )));
-    }
+    check_name("template", name)?;
     Ok(home.templates().join(format!("{name}.json")))
 }
 
@@ -309,13 +291,4 @@ fn store(manifest: &Manifest, directory: &Path, path: &Path) -> std::io::Result<
     file.as_file().sync_all()?;
     file.persist(path)?;
     File::open(directory)?.sync_all()
-}
-
-pub(crate) fn remove_tree(path: &Path) -> Result<()> {
-    match fs::remove_dir_all(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => {
-            Err(Error::file("remove", path)(error))
-        }
-        _ => Ok(()),
-    }
 }

@@ -7,12 +7,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use keiki_protocol::{JobId, Request, StartInterpreter};
-use keiki_snapshot::{Draft, WorkingSet};
+use keiki_snapshot::{Contents, Draft, WorkingSet};
 use keiki_toolchain::fingerprint;
 
 use crate::boot::CANCEL_TIME;
-use crate::snapshot::Metadata;
-use crate::template::remove_tree;
+use crate::home::remove_tree;
+use crate::metadata::Metadata;
 use crate::{
     Build, Captured, Error, Event, Job, Machine, Options, Prefetch, Result, Sandbox, Snapshot,
     Template,
@@ -49,7 +49,12 @@ impl Template {
             self.freeze(machine, &unrecorded, build)?;
             build.step("recording the working set");
             let working_set = record(&Snapshot::open(&self.home, &unrecorded)?, build)?;
-            self.publish(&unrecorded, &path, &working_set)?;
+            publish(
+                &unrecorded,
+                &path,
+                &Metadata::new(self, machine),
+                working_set,
+            )?;
         }
         Snapshot::load(&self.home, &path, true)
     }
@@ -118,7 +123,7 @@ impl Template {
         sandbox.run(&first_command())?;
         std::thread::sleep(SETTLE_TIME);
         build.step("saving the warm snapshot");
-        sandbox.write_snapshot(path)
+        sandbox.write_snapshot(path).map(drop)
     }
 
     pub(crate) fn start_request(&self, id: JobId) -> Request<'static> {
@@ -137,21 +142,30 @@ impl Template {
         };
         Request::StartInterpreter(id, start)
     }
+}
 
-    fn publish(&self, unrecorded: &Path, path: &Path, working_set: &WorkingSet) -> Result<()> {
-        let source = keiki_snapshot::Snapshot::open(unrecorded)?;
-        let metadata = Metadata::new(self.manifest.root.clone()).encode()?;
-        let published = Draft::new(path, source.memory_map().pages).and_then(|mut draft| {
-            let state = source.state().to_vec();
-            // The emulated host's share loses track of an open file whose first link is removed.
-            draft.take_layers(source)?;
-            draft.commit(&state, &metadata, working_set)
-        });
-        match published {
-            // Emulated hosts do not see each other's locks, so another may have been quicker.
-            Err(keiki_snapshot::Error::Exists(_)) => Ok(()),
-            published => Ok(published?),
-        }
+fn publish(
+    unrecorded: &Path,
+    path: &Path,
+    metadata: &Metadata,
+    working_set: WorkingSet,
+) -> Result<()> {
+    let source = keiki_snapshot::Snapshot::open(unrecorded)?;
+    let contents = Contents {
+        state: source.contents.state,
+        metadata: metadata.encode()?,
+        workspace: Vec::new(),
+        working_set,
+    };
+    let published = Draft::new(path, source.memory.map().pages).and_then(|mut draft| {
+        // The emulated host's share loses track of an open file whose first link is removed.
+        draft.take_layers(source.memory)?;
+        draft.commit(&contents)
+    });
+    match published {
+        // Emulated hosts do not see each other's locks, so another may have been quicker.
+        Err(keiki_snapshot::Error::Exists(_)) => Ok(()),
+        published => Ok(published?),
     }
 }
 

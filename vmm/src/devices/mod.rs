@@ -46,7 +46,7 @@ pub(crate) struct Devices {
 pub(crate) struct DevicesState {
     serial: SerialState,
     keyboard: Option<KeyboardState>,
-    virtio: Vec<SavedDevice>,
+    pub(crate) virtio: Vec<SavedDevice>,
 }
 
 impl Devices {

@@ -51,7 +51,7 @@ pub(super) fn probe() -> Result<(), Gap> {
 
 /// Lets the calling thread, which has `no_new_privs`, reach nothing but these directories.
 pub(crate) fn confine(
-    readable: Option<BorrowedFd<'_>>,
+    readable: &[BorrowedFd<'_>],
     writable: &[BorrowedFd<'_>],
 ) -> Result<(), RulesetError> {
     let all = AccessFs::from_all(NEWEST);
@@ -62,7 +62,7 @@ pub(crate) fn confine(
         .create()?
         .no_new_privs(false);
     let writable = writable.iter().map(|directory| (*directory, write));
-    for (directory, access) in readable.map(|it| (it, read)).into_iter().chain(writable) {
+    for (directory, access) in readable.iter().map(|it| (*it, read)).chain(writable) {
         rules = rules.add_rule(PathBeneath::new(directory, access))?;
     }
     rules.restrict_self().map(drop)

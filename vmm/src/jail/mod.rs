@@ -73,7 +73,7 @@ pub(crate) struct Jail {
 
 /// What the launcher has to clean up when a monitor has exited.
 pub(crate) struct Cell {
-    scratch: String,
+    pub(crate) scratch: String,
     cgroup: Option<String>,
 }
 

@@ -128,7 +128,8 @@ mod tests {
         let booted = Memory::new(pages * PAGE_SIZE, &image).unwrap();
         booted.ram.guest().write_obj(7u8, at).unwrap();
         // SAFETY: only this thread uses the memory.
-        let layers = vec![unsafe { booted.write_layer(&layer, &pagemap, true) }.unwrap()];
+        let layers =
+            vec![unsafe { booted.write_layer(&layer, &pagemap, &PageSet::default()) }.unwrap()];
 
         let map = keiki_snapshot::MemoryMap { pages, layers };
         let memory = Memory::layered(&map, &[layer], &image).unwrap();

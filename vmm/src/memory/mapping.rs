@@ -95,7 +95,7 @@ impl Mapping {
         self.len
     }
 
-    fn pointer(&self, bytes: &Range<usize>) -> io::Result<*mut c_void> {
+    pub(super) fn pointer(&self, bytes: &Range<usize>) -> io::Result<*mut c_void> {
         if bytes.start > bytes.end || bytes.end > self.len {
             return Err(io::ErrorKind::InvalidInput.into());
         }
@@ -106,6 +106,28 @@ impl Mapping {
     pub(super) fn overlay(&mut self, file: &File, bytes: Range<usize>) -> io::Result<()> {
         // SAFETY: no slice of this mapping is borrowed.
         unsafe { self.map(file, bytes, PRIVATE) }
+    }
+
+    /// Replaces `bytes` with a private mapping of the same bytes of `file`, or else with zeros.
+    ///
+    /// # Safety
+    ///
+    /// No borrowed slice may see `bytes` change.
+    pub(super) unsafe fn replace(
+        &self,
+        file: Option<&File>,
+        bytes: Range<usize>,
+    ) -> io::Result<()> {
+        let (start, flags) = (self.pointer(&bytes)?, PRIVATE | MapFlags::FIXED);
+        // SAFETY: the range lies inside this mapping, and the caller promises the rest.
+        unsafe {
+            match file {
+                Some(file) => self.map(file, bytes, PRIVATE),
+                None => {
+                    Ok(mm::mmap_anonymous(start, bytes.len(), self.protection, flags).map(drop)?)
+                }
+            }
+        }
     }
 
     /// Copies `bytes` to the same place in `file`, and maps them from there.
@@ -165,10 +187,17 @@ impl Mapping {
     ///
     /// No borrowed slice may see the contents change.
     pub(super) unsafe fn drop_pages(&self, bytes: Range<usize>) {
-        if let Ok(start) = self.pointer(&bytes) {
-            // SAFETY: the range lies inside this mapping, and the caller promises the rest.
-            let _ = unsafe { mm::madvise(start, bytes.len(), mm::Advice::LinuxDontNeed) };
-        }
+        // SAFETY: by the caller's promise.
+        let _ = unsafe { self.try_drop_pages(bytes) };
+    }
+
+    /// # Safety
+    ///
+    /// No borrowed slice may see the contents change.
+    pub(super) unsafe fn try_drop_pages(&self, bytes: Range<usize>) -> io::Result<()> {
+        let start = self.pointer(&bytes)?;
+        // SAFETY: the range lies inside this mapping, and the caller promises the rest.
+        Ok(unsafe { mm::madvise(start, bytes.len(), mm::Advice::LinuxDontNeed) }?)
     }
 
     /// The pages that are in the host's memory.

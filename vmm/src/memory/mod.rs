@@ -4,6 +4,7 @@
 //! every page that they have not written. The launcher makes the mappings once and never writes to
 //! them, and each monitor gets its own copy by `fork`.
 
+mod capture;
 mod flat;
 mod hot;
 mod image;
@@ -11,17 +12,22 @@ mod mapping;
 mod pagemap;
 mod prefetch;
 mod ram;
+mod rewind;
 mod userfault;
+mod window;
 
 use std::fs::File;
 
 use keiki_snapshot::{Layer, MemoryMap, PAGE_SIZE, PageSet, WorkingSet, byte_range};
 
+pub(crate) use self::capture::Stage;
 pub(crate) use self::image::Image;
 use self::image::UNIT_BYTES;
+pub(crate) use self::pagemap::PAGEMAP_SCAN;
 use self::pagemap::Pages;
 pub(crate) use self::prefetch::Recording;
 pub(crate) use self::ram::Ram;
+pub(crate) use self::rewind::Target;
 pub use self::userfault::FaultRegion;
 use crate::error::{Context, Error, Result};
 use crate::x86::layout;
@@ -31,11 +37,14 @@ pub const MIN_MEMORY_BYTES: usize = 32 << 20;
 /// The most RAM that a machine can have.
 pub const MAX_MEMORY_BYTES: usize = 1 << 40;
 
+/// Up to this many pages, 32 MiB, are cheaper to copy than to map anew and fault in again.
+const FEW_PAGES: usize = 8192;
+
 /// A sandbox's RAM and root image.
 pub(crate) struct Memory {
     pub(crate) ram: Ram,
     pub(crate) image: Image,
-    /// The pages that come from a snapshot's layers.
+    /// The pages that came from a snapshot's layers at the start.
     inherited: PageSet,
 }
 
@@ -81,10 +90,15 @@ impl Memory {
         Ok(Pages::of(&self.ram.mapping, pagemap)?.exclusive.len())
     }
 
-    /// Writes the pages that differ from the layers beneath or, if `whole`, all of them.
+    /// The pages that may differ from the layers beneath.
     ///
     /// The process's page map tells which those are: the private ones. Unlike KVM's dirty log it
     /// sees the devices' writes too, and costs nothing until it is asked.
+    pub(crate) fn changed(&self, pagemap: &File) -> Result<PageSet> {
+        pagemap::private(&self.ram.mapping, pagemap)
+    }
+
+    /// Writes the pages that have changed, and `also` these.
     ///
     /// # Safety
     ///
@@ -94,12 +108,9 @@ impl Memory {
         &self,
         file: &File,
         pagemap: &File,
-        whole: bool,
+        also: &PageSet,
     ) -> Result<Layer> {
-        let mut changed = Pages::of(&self.ram.mapping, pagemap)?.private;
-        if whole {
-            changed = changed.union(&self.inherited);
-        }
+        let changed = self.changed(pagemap)?.union(also);
         // SAFETY: by the caller's promise, nothing writes to RAM while the slice lives.
         let bytes = unsafe { self.ram.mapping.as_slice() };
         Layer::write(file, bytes, &changed).context("write the guest's memory")
@@ -119,53 +130,4 @@ impl Memory {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::os::unix::fs::FileExt;
-
-    use vm_memory::{Bytes, GuestAddress};
-
-    use super::*;
-
-    #[expect(unsafe_code, reason = "no guest runs in this test")]
-    fn save(memory: &Memory, whole: bool) -> (Layer, File) {
-        let pagemap = File::open("/proc/self/pagemap").unwrap();
-        let file = tempfile::tempfile().unwrap();
-        // SAFETY: only this thread uses the memory.
-        let layer = unsafe { memory.write_layer(&file, &pagemap, whole) };
-        (layer.unwrap(), file)
-    }
-
-    #[test]
-    fn layers_come_back_on_both_sides_of_the_hole() {
-        let image = tempfile::tempfile().unwrap();
-        image.set_len(UNIT_BYTES as u64).unwrap();
-        let pages = 4 * layout::GIB / PAGE_SIZE;
-        let places = [0x5000, 0xbfff_f000, 0x1_0000_0000, 0x1_3fff_f000].map(GuestAddress);
-        let values =
-            |memory: &Memory| places.map(|at| memory.ram.guest().read_obj::<u8>(at).unwrap());
-        let restore = |layers: &[&(Layer, File)]| {
-            let files: Vec<_> = layers.iter().map(|l| l.1.try_clone().unwrap()).collect();
-            let layers = layers.iter().map(|l| l.0.clone()).collect();
-            Memory::layered(&MemoryMap { pages, layers }, &files, &image).unwrap()
-        };
-
-        let booted = Memory::new(pages * PAGE_SIZE, &image).unwrap();
-        for (at, value) in places.iter().zip(1u8..) {
-            booted.ram.guest().write_obj(value, *at).unwrap();
-        }
-        let base = save(&booted, true);
-
-        let clone = restore(&[&base]);
-        assert_eq!(values(&clone), [1, 2, 3, 4]);
-        clone.ram.guest().write_obj(0u8, places[0]).unwrap();
-        clone.ram.guest().write_obj(9u8, places[3]).unwrap();
-        let diff = save(&clone, false);
-        assert_eq!((diff.0.data.len(), diff.0.zero.len()), (1, 1));
-
-        assert_eq!(values(&restore(&[&base, &diff])), [0, 2, 3, 9]);
-        assert_eq!(values(&restore(&[&save(&clone, true)])), [0, 2, 3, 9]);
-        let mut stored = [0];
-        base.1.read_exact_at(&mut stored, places[0].0).unwrap();
-        assert_eq!(stored, [1], "a clone's writes are its own");
-    }
-}
+mod tests;

@@ -160,12 +160,12 @@ impl Assembly {
         let crew = Crew::new(filters, built.vcpus.len() + 1);
         // Threads inherit Landlock from the one that starts them.
         let shut_in = |now: bool| match now && landlock != Use::Never {
-            true => landlock::confine(None, &[]).context("apply Landlock"),
+            true => landlock::confine(&[], &[]).context("apply Landlock"),
             false => Ok(()),
         };
         shut_in(!will_be_bound)?;
         let early = (landlock == Use::AtOnce).then(|| fs.clone());
-        let prepare = move || early.iter().for_each(|fs| fs.with(Fs::take_up_binding));
+        let prepare = move || early.iter().for_each(|fs| fs.with(Fs::attend));
         crew.spawn("workspace".into(), Role::Fs, prepare, move || {
             machine.serve_files(&fs)
         })?;

@@ -22,8 +22,8 @@ const MAX_ID_MAPS: usize = 64;
 pub(super) struct Attacher {
     program: PathBuf,
     pub(super) layers: Layers,
-    /// For each owner of a directory, the namespace that maps it to the monitors' user.
-    id_maps: Mutex<BTreeMap<Ids, OwnedFd>>,
+    /// The namespaces that map the owner of a directory to a monitor's user.
+    id_maps: Mutex<BTreeMap<(Ids, Ids), OwnedFd>>,
 }
 
 impl Attacher {
@@ -57,37 +57,38 @@ impl Attacher {
         Ok((mount, owner_of(directory)?))
     }
 
-    /// For a monitor that is already jailed. Root's can no longer change their ids, so they need
-    /// an id-mapped mount, and `None` says that the file system has none.
-    pub(super) fn for_running(
+    /// For a monitor that, if it is root's, reaches files as `user`. That takes an id-mapped mount,
+    /// and `None` says that the file system has none.
+    pub(super) fn for_user(
         &self,
+        user: Ids,
         directory: BorrowedFd<'_>,
         read_only: bool,
     ) -> Result<Option<OwnedFd>> {
         let owner = owner_of(directory)?;
-        if !self.layers.privileged || owner == Ids::NOBODY {
+        if !self.layers.privileged || owner == user {
             return Ok(Some(self.for_new(directory, read_only)?.0));
         }
         if !self.layers.user_namespaces {
             return Ok(None);
         }
         let mut id_maps = lock(&self.id_maps);
-        if !id_maps.contains_key(&owner) {
+        if !id_maps.contains_key(&(owner, user)) {
             if id_maps.len() == MAX_ID_MAPS {
                 id_maps.pop_first();
             }
-            id_maps.extend(self.id_map(owner).map(|map| (owner, map)));
+            id_maps.extend(self.id_map(owner, user).map(|map| ((owner, user), map)));
         }
         let detach = |map: &OwnedFd| mounts::detach(directory, read_only, Some(map.as_fd())).ok();
-        Ok(id_maps.get(&owner).and_then(detach))
+        Ok(id_maps.get(&(owner, user)).and_then(detach))
     }
 
-    fn id_map(&self, owner: Ids) -> Result<OwnedFd> {
+    fn id_map(&self, owner: Ids, user: Ids) -> Result<OwnedFd> {
         let helper = Helper::start(&self.program)?;
         helper.ask::<()>(&Task::HoldUserNamespace, &[])?;
         let path = |name| format!("/proc/{}/{name}", helper.pid());
-        let namespace = fs::write(path("uid_map"), exchange(owner.uid, Ids::NOBODY.uid))
-            .and_then(|()| fs::write(path("gid_map"), exchange(owner.gid, Ids::NOBODY.gid)))
+        let namespace = fs::write(path("uid_map"), exchange(owner.uid, user.uid))
+            .and_then(|()| fs::write(path("gid_map"), exchange(owner.gid, user.gid)))
             .and_then(|()| File::open(path("ns/user")));
         Ok(namespace.context("map the workspace's owner")?.into())
     }

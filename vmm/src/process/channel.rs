@@ -14,8 +14,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
-const MAX_DESCRIPTORS: usize = 16;
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
+const MAX_DESCRIPTORS: usize = 32;
 const RIGHTS_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 const LENGTH_BYTES: usize = size_of::<u32>();
 
@@ -29,6 +29,10 @@ impl Rights {
     pub(super) fn take<T: From<OwnedFd>>(&mut self) -> io::Result<T> {
         let next = self.0.next().map(T::from);
         next.ok_or_else(|| io::Error::other("a descriptor is missing; are too many files open?"))
+    }
+
+    pub(super) fn take_many<T: From<OwnedFd>>(&mut self, count: usize) -> io::Result<Vec<T>> {
+        (0..count).map(|_| self.take()).collect()
     }
 
     pub(super) fn take_if<T: From<OwnedFd>>(&mut self, sent: bool) -> io::Result<Option<T>> {

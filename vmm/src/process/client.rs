@@ -1,36 +1,22 @@
-//! The owner's handles to a launcher and its monitors.
+//! The owner's handle to a launcher.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
 
-use keiki_snapshot::{Layer, Snapshot, WorkingSet};
-use keiki_workspace::Mode;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Signal, pidfd_send_signal};
+use keiki_snapshot::{Part, Snapshot};
+use keiki_workspace::{Masks, Mode, Quota};
 
 use super::attach::Attacher;
-use super::channel::Channel;
+use super::handle::Monitor;
 use super::helper::Helper;
-use super::messages::{
-    Bind, Failure, FailureKind, Order, Origin, Place, Prefetch, RELEASE, Reply, Request, Spawn,
-    Task,
-};
+use super::messages::{Bind, Failure, Order, Origin, Place, Prefetch, RELEASE, Spawn, Task};
 use crate::error::Context;
-use crate::jail::Layers;
-use crate::{BootConfig, Gap, Statistics, Stop};
+use crate::jail::{Ids, Layers};
+use crate::{BootConfig, Gap};
 
 type Result<T> = std::result::Result<T, Failure>;
-
-/// How long a monitor may take to answer, which it does at once unless it is broken.
-const ANSWER_TIME: Duration = Duration::from_secs(20);
-/// How long it may take to write out or scan a machine's memory.
-const SAVE_TIME: Duration = Duration::from_secs(1800);
-
-const NONSENSE: &str = "the monitor's answer makes no sense";
 
 /// What a launcher makes its machines from.
 pub enum Source<'a> {
@@ -54,6 +40,14 @@ pub struct Workspace<'a> {
     pub mode: Mode,
     /// The host's directory. Without one, the workspace starts out empty.
     pub directory: Option<BorrowedFd<'a>>,
+    /// Further directories, which the guest can only read.
+    pub mounts: &'a [OwnedFd],
+    /// The packs of the snapshot that the guest comes from.
+    pub packs: &'a [Part],
+    /// How much the guest may add.
+    pub quota: Quota,
+    /// The files whose secrets it does not see.
+    pub masks: &'a Masks,
 }
 
 /// What is particular to one machine.
@@ -74,11 +68,26 @@ impl Workspace<'_> {
         Bind {
             mode: self.mode,
             directory: self.directory.is_some(),
+            mounts: self.mounts.len(),
+            packs: self.packs.len(),
+            quota: self.quota,
+            masks: self.masks.clone(),
         }
     }
 
-    fn is_read_only(&self) -> bool {
-        self.mode != Mode::WriteThrough
+    /// Those of the message, given the directory and the mounts as the monitor is to have them.
+    fn descriptors<'a>(&'a self, attached: &'a [OwnedFd]) -> impl Iterator<Item = BorrowedFd<'a>> {
+        let packs = self.packs.iter().map(|pack| pack.file().as_fd());
+        attached.iter().map(AsFd::as_fd).chain(packs)
+    }
+
+    /// Each with whether it is only read.
+    fn directories(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
+        let own = self
+            .directory
+            .map(|it| (it, self.mode != Mode::WriteThrough));
+        own.into_iter()
+            .chain(self.mounts.iter().map(|it| (it.as_fd(), true)))
     }
 }
 
@@ -105,11 +114,11 @@ impl Launcher {
                 Origin::Boot(config)
             }
             Source::Snapshot(snapshot) => {
-                files.extend(snapshot.layer_files().map(File::as_fd));
+                files.extend(snapshot.memory.files().map(File::as_fd));
                 Origin::Snapshot {
-                    state: snapshot.state().to_vec(),
-                    memory_map: snapshot.memory_map().clone(),
-                    working_set: snapshot.working_set().clone(),
+                    state: snapshot.contents.state.clone(),
+                    memory_map: snapshot.memory.map().clone(),
+                    working_set: snapshot.contents.working_set.clone(),
                 }
             }
         };
@@ -145,9 +154,9 @@ impl Launcher {
     /// Forks a monitor, and returns while that is still building its machine.
     pub fn spawn(&self, options: SpawnOptions<'_>) -> Result<Monitor> {
         let (near, far) = UnixStream::pair().context("create a socket pair")?;
-        let attach =
-            |it: Workspace<'_>| Some(self.attacher.for_new(it.directory?, it.is_read_only()));
-        let (mount, files_as) = options.workspace.and_then(attach).transpose()?.unzip();
+        let attach = |it: &Workspace<'_>| self.attach_to_new(it);
+        let attached = options.workspace.as_ref().map(attach).transpose()?;
+        let (attached, files_as) = attached.unwrap_or_default();
         let spawn = Spawn {
             kept_connection: options.kept_connection.is_some(),
             console: options.console.is_some(),
@@ -155,24 +164,30 @@ impl Launcher {
             files_as,
             prefetch: options.prefetch,
         };
-        let mount = mount.as_ref().map(OwnedFd::as_fd);
-        let fds = [
-            Some(far.as_fd()),
-            options.kept_connection,
-            options.console,
-            mount,
-        ];
-        let (pid, mut rights) = self.process.ask(
-            &Order::Spawn(spawn),
-            &Vec::from_iter(fds.into_iter().flatten()),
-        )?;
-        Ok(Monitor {
-            channel: Channel(near),
-            pid,
-            pidfd: rights.take().context("receive a pidfd")?,
-            patience: None,
-            ended: None,
-        })
+        let own = [Some(far.as_fd()), options.kept_connection, options.console];
+        let workspace = (options.workspace.iter()).flat_map(|it| it.descriptors(&attached));
+        let fds = Vec::from_iter(own.into_iter().flatten().chain(workspace));
+        let ((pid, scratch), mut rights) = self.process.ask(&Order::Spawn(spawn), &fds)?;
+        let pidfd = rights.take().context("receive a pidfd")?;
+        Ok(Monitor::new(near, pid, pidfd, scratch))
+    }
+
+    /// Root's monitor reaches files as the owner of the first directory, and the others are mapped
+    /// to that owner where their file systems allow it.
+    fn attach_to_new(&self, workspace: &Workspace<'_>) -> Result<(Vec<OwnedFd>, Option<Ids>)> {
+        let (mut attached, mut files_as) = (Vec::new(), None);
+        for (directory, read_only) in workspace.directories() {
+            let mapped = files_as.map(|ids| self.attacher.for_user(ids, directory, read_only));
+            attached.push(match mapped.transpose()?.flatten() {
+                Some(mount) => mount,
+                None => {
+                    let (mount, owner) = self.attacher.for_new(directory, read_only)?;
+                    files_as.get_or_insert(owner);
+                    mount
+                }
+            });
+        }
+        Ok((attached, files_as))
     }
 
     /// Gives a workspace to a `monitor` that was spawned without one.
@@ -180,150 +195,13 @@ impl Launcher {
     /// Returns false, and leaves the monitor as it was, if it takes a new one to serve this
     /// directory: when root's monitors cannot get an id-mapped mount of it.
     pub fn bind(&self, monitor: &mut Monitor, workspace: Workspace<'_>) -> Result<bool> {
-        let attach = |directory| {
-            self.attacher
-                .for_running(directory, workspace.is_read_only())
+        let attach =
+            |(directory, read_only)| self.attacher.for_user(Ids::NOBODY, directory, read_only);
+        let attached: Result<Option<Vec<_>>> = workspace.directories().map(attach).collect();
+        let Some(attached) = attached? else {
+            return Ok(false);
         };
-        let mount = match workspace.directory.map(attach).transpose()? {
-            Some(None) => return Ok(false),
-            mount => mount.flatten(),
-        };
-        let fds = Vec::from_iter(mount.as_ref().map(OwnedFd::as_fd));
-        match monitor.ask(&Request::Bind(workspace.message()), &fds, ANSWER_TIME)? {
-            Reply::Done => Ok(true),
-            _ => Err(nonsense()),
-        }
+        let fds = Vec::from_iter(workspace.descriptors(&attached));
+        monitor.bind(workspace.message(), &fds).map(|()| true)
     }
-}
-
-/// A monitor process and its machine. Dropping this kills them, without waiting.
-#[derive(Debug)]
-pub struct Monitor {
-    channel: Channel,
-    pid: i32,
-    pidfd: OwnedFd,
-    /// The timeout that the channel has.
-    patience: Option<Duration>,
-    ended: Option<Failure>,
-}
-
-impl Monitor {
-    /// The monitor's process id.
-    pub fn pid(&self) -> i32 {
-        self.pid
-    }
-
-    /// Connects to a vsock `port` of the guest. If nothing listens there, the stream just ends.
-    ///
-    /// With `keep`, this is the connection that lives on in copies of the machine.
-    pub fn connect(&mut self, port: u32, keep: bool) -> Result<UnixStream> {
-        let (near, far) = UnixStream::pair().context("create a socket pair")?;
-        match self.ask(
-            &Request::Connect { port, keep },
-            &[far.as_fd()],
-            ANSWER_TIME,
-        )? {
-            Reply::Done => Ok(near),
-            _ => Err(nonsense()),
-        }
-    }
-
-    /// How many paths the guest has changed in a copied workspace.
-    pub fn workspace_changes(&mut self) -> Result<u64> {
-        match self.ask(&Request::Changes, &[], ANSWER_TIME)? {
-            Reply::Changes(count) => Ok(count),
-            _ => Err(nonsense()),
-        }
-    }
-
-    /// The last of the console's output.
-    pub fn console(&mut self) -> Result<Vec<u8>> {
-        match self.ask(&Request::Console, &[], ANSWER_TIME)? {
-            Reply::Console(bytes) => Ok(bytes),
-            _ => Err(nonsense()),
-        }
-    }
-
-    /// Pauses the machine, writes a layer of its memory to `file`, and lets it go on. Returns its
-    /// state and the layer, which holds what has changed or, if `whole`, everything.
-    pub fn save(&mut self, file: &File, whole: bool) -> Result<(Vec<u8>, Layer)> {
-        match self.ask(&Request::Save { whole }, &[file.as_fd()], SAVE_TIME)? {
-            Reply::Saved { state, layer } => Ok((state, layer)),
-            _ => Err(nonsense()),
-        }
-    }
-
-    /// The pages that a machine started with [`Prefetch::Record`] has touched.
-    pub fn working_set(&mut self) -> Result<WorkingSet> {
-        match self.ask(&Request::WorkingSet, &[], SAVE_TIME)? {
-            Reply::WorkingSet(set) => Ok(set),
-            _ => Err(nonsense()),
-        }
-    }
-
-    /// What the machine has cost so far. It is paused for a moment.
-    pub fn statistics(&mut self) -> Result<Statistics> {
-        match self.ask(&Request::Statistics, &[], SAVE_TIME)? {
-            Reply::Statistics(statistics) => Ok(statistics),
-            _ => Err(nonsense()),
-        }
-    }
-
-    /// Ends the monitor at once, whatever its guest is doing.
-    pub fn kill(&self) {
-        // This fails only if it has already gone.
-        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
-    }
-
-    /// Waits until the process has exited.
-    pub fn wait(&self) {
-        let mut exit = [PollFd::new(&self.pidfd, PollFlags::IN)];
-        let _ = rustix::io::retry_on_intr(|| poll(&mut exit, None));
-    }
-
-    fn ask(&mut self, request: &Request, fds: &[BorrowedFd<'_>], time: Duration) -> Result<Reply> {
-        if let Some(failure) = &self.ended {
-            return Err(failure.clone());
-        }
-        let socket = &self.channel.0;
-        if self.patience.replace(time) != Some(time) {
-            let _ = (socket.set_read_timeout(Some(time))).and(socket.set_write_timeout(Some(time)));
-        }
-        // A monitor that has gone may have said why before it went.
-        let _ = self.channel.send(request, fds);
-        let failure = match self
-            .channel
-            .receive_within(Some(time))
-            .map(|(reply, _)| reply)
-        {
-            Ok(Reply::Refused(failure)) => return Err(failure),
-            Ok(Reply::Failed(failure)) => failure,
-            Ok(Reply::Died(message)) => Failure::other(message),
-            Ok(Reply::Stopped { why, console }) => Failure {
-                kind: FailureKind::Stopped { console },
-                message: match why {
-                    Stop::Reset => "the guest crashed or rebooted".into(),
-                    Stop::Fault(message) => message,
-                },
-            },
-            Ok(reply) => return Ok(reply),
-            Err(error) => Failure::other(match error.kind() {
-                io::ErrorKind::WouldBlock => "the monitor does not answer",
-                io::ErrorKind::Other => NONSENSE,
-                _ => "the monitor was killed",
-            }),
-        };
-        self.kill();
-        Err(self.ended.insert(failure).clone())
-    }
-}
-
-impl Drop for Monitor {
-    fn drop(&mut self) {
-        self.kill();
-    }
-}
-
-fn nonsense() -> Failure {
-    Failure::other(NONSENSE)
 }

@@ -208,11 +208,12 @@ impl Launcher {
                 }
                 continue;
             };
-            let forked = assign(&spawn, rights)
+            let files_as = spawn.files_as;
+            let forked = assign(spawn, rights)
                 .context("start a monitor")
                 .and_then(|assignment| {
                     // SAFETY: by the caller's promise.
-                    Ok((unsafe { self.jail.fork(spawn.files_as) }?, assignment))
+                    Ok((unsafe { self.jail.fork(files_as) }?, assignment))
                 });
             match forked {
                 Ok((Side::Monitor(keys), assignment)) => {
@@ -223,8 +224,9 @@ impl Launcher {
                 Ok((Side::Launcher(pid, pidfd, cell), _)) => {
                     // SAFETY: only the launcher's children write to guest memory.
                     unsafe { self.stock.hand_over(plan.memory) };
-                    self.monitors.insert(pid.as_raw_pid(), cell);
-                    grant(&self.owner, pid.as_raw_pid(), &[pidfd.as_fd()]);
+                    let pid = pid.as_raw_pid();
+                    grant(&self.owner, (pid, &cell.scratch), &[pidfd.as_fd()]);
+                    self.monitors.insert(pid, cell);
                 }
                 Err(error) => refuse(&self.owner, error),
             }
@@ -278,7 +280,7 @@ impl Launcher {
     }
 }
 
-fn assign(spawn: &Spawn, mut rights: Rights) -> io::Result<Assignment> {
+fn assign(spawn: Spawn, mut rights: Rights) -> io::Result<Assignment> {
     Ok(Assignment {
         owner: Channel(rights.take()?),
         backends: Backends {

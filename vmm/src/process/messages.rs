@@ -1,11 +1,10 @@
 //! What an owner, its launcher and its monitors say to each other. All are of one release.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use keiki_snapshot::{Layer, MemoryMap, WorkingSet};
-use keiki_workspace::Mode;
+use keiki_snapshot::{Layer, MemoryMap, PageSet, WorkingSet};
+use keiki_workspace::{Binding, Masked, Masks, Mode, Quota, State};
 use serde::{Deserialize, Serialize};
 
 use super::channel::Rights;
@@ -60,7 +59,7 @@ pub(super) enum Order {
 }
 
 /// Asks the launcher for a monitor. The descriptors are the monitor's channel, then those that the
-/// fields announce. The answer is a process id, with a pidfd.
+/// fields announce. The answer is a process id and a scratch directory's name, with a pidfd.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Spawn {
     pub(super) kept_connection: bool,
@@ -70,17 +69,50 @@ pub(super) struct Spawn {
     pub(super) prefetch: Prefetch,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// The descriptors are those that the fields announce, in their order.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Bind {
     pub(super) mode: Mode,
-    /// Whether a directory comes with the message.
     pub(super) directory: bool,
+    pub(super) mounts: usize,
+    pub(super) packs: usize,
+    pub(super) quota: Quota,
+    pub(super) masks: Masks,
 }
 
 impl Bind {
-    pub(super) fn receive(self, rights: &mut Rights) -> io::Result<(Mode, Option<OwnedFd>)> {
-        Ok((self.mode, rights.take_if(self.directory)?))
+    /// The scratch directory is the monitor's to add.
+    pub(super) fn receive(self, rights: &mut Rights) -> io::Result<Binding> {
+        Ok(Binding {
+            mode: self.mode,
+            directory: rights.take_if(self.directory)?,
+            mounts: rights.take_many(self.mounts)?,
+            packs: rights.take_many(self.packs)?,
+            scratch: None,
+            quota: self.quota,
+            masks: self.masks,
+        })
     }
+}
+
+/// With the socket for the kept connection, then the layers, then the packs.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RollBack {
+    pub(super) state: Vec<u8>,
+    pub(super) memory_map: MemoryMap,
+    pub(super) differences: PageSet,
+    pub(super) packs: usize,
+}
+
+/// What a monitor says that it has saved. None of it has been checked.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Saved {
+    /// The CPUs and devices.
+    pub state: Vec<u8>,
+    /// The pages that went to the layer's file.
+    pub layer: Layer,
+    /// Whether the machine now runs on that file, so that later changes count from there.
+    pub is_mapped: bool,
 }
 
 /// What a clone does about its snapshot's working set.
@@ -104,12 +136,23 @@ pub(super) enum Request {
     },
     Bind(Bind),
     Changes,
+    Masked,
     Console,
     Statistics,
     /// With the layer's file.
     Save {
-        whole: bool,
+        also: PageSet,
     },
+    ChangedPages,
+    /// With the layer's file.
+    Stage {
+        pages: PageSet,
+        also: PageSet,
+    },
+    Capture,
+    SealWorkspace,
+    Release,
+    RollBack(RollBack),
     WorkingSet,
 }
 
@@ -120,7 +163,11 @@ pub(super) enum Reply<Text = String> {
     Changes(u64),
     Console(Vec<u8>),
     Statistics(Statistics),
-    Saved { state: Vec<u8>, layer: Layer },
+    Masked(Vec<Masked>),
+    Pages(PageSet),
+    Saved(Saved),
+    Workspace(Box<State>),
+    RolledBack { is_mapped: bool },
     WorkingSet(WorkingSet),
     Refused(Failure),
     Stopped { why: Stop, console: Vec<u8> },

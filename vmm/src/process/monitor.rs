@@ -5,11 +5,12 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
-use keiki_workspace::{Binding, Mode};
+use keiki_workspace::Binding;
 
 use super::assembly::{Assembly, Backends, Plan, Start};
 use super::channel::{Channel, Rights};
 use super::messages::{Prefetch, Reply, Request};
+use crate::devices::virtio::Device;
 use crate::devices::virtio::fs::Fs;
 use crate::devices::virtio::mmio::Mmio;
 use crate::devices::virtio::vsock::Vsock;
@@ -18,14 +19,14 @@ use crate::fatal;
 use crate::jail::landlock::Use;
 use crate::jail::{Jail, Keys};
 use crate::machine::Running;
-use crate::memory::{Memory, Recording};
+use crate::memory::{Memory, Recording, Stage};
 use crate::{Phase, Statistics};
 
 /// What is one monitor's own.
 pub(super) struct Assignment {
     pub(super) owner: Channel,
     pub(super) backends: Backends,
-    pub(super) workspace: Option<(Mode, Option<OwnedFd>)>,
+    pub(super) workspace: Option<Binding>,
     pub(super) prefetch: Prefetch,
 }
 
@@ -54,8 +55,8 @@ pub(super) fn run(plan: Plan, jail: Jail, mut keys: Keys, assignment: Assignment
             _mount: keys.scratch_mount,
             landlock,
         };
-        if let Some((mode, directory)) = workspace {
-            unbound.bind(&fs, mode, directory)?;
+        if let Some(binding) = workspace {
+            unbound.bind(&fs, binding)?;
         }
         let (running, mut events) = assembly.start(filters, landlock, will_be_bound)?;
         statistics.mark(Phase::Confine);
@@ -72,6 +73,7 @@ pub(super) fn run(plan: Plan, jail: Jail, mut keys: Keys, assignment: Assignment
             unbound,
             pagemap,
             recording,
+            stage: None,
             statistics,
         };
         events.while_readable(sources, move || control.attend());
@@ -91,14 +93,10 @@ struct Unbound {
 }
 
 impl Unbound {
-    fn bind(&mut self, fs: &Mmio<Fs>, mode: Mode, directory: Option<OwnedFd>) -> Result<()> {
+    fn bind(&mut self, fs: &Mmio<Fs>, mut binding: Binding) -> Result<()> {
         let scratch = (self.scratch.take())
             .ok_or_else(|| Error::Config("this sandbox already has a workspace".into()))?;
-        let binding = Binding {
-            mode,
-            directory,
-            scratch: Some(scratch),
-        };
+        binding.scratch = Some(scratch);
         fs.with(|fs| fs.bind(binding, self.landlock != Use::Never));
         if self.landlock == Use::AtOnce {
             fs.ring();
@@ -113,14 +111,15 @@ fn last_word(owner: &Channel, reply: &Reply) -> ! {
 }
 
 /// Answers the owner, and tells it when the machine stops.
-struct Control {
+pub(super) struct Control {
     owner: &'static Channel,
-    running: Running,
-    memory: &'static Memory,
-    vsock: Arc<Mmio<Vsock>>,
-    fs: Arc<Mmio<Fs>>,
+    pub(super) running: Running,
+    pub(super) memory: &'static Memory,
+    pub(super) vsock: Arc<Mmio<Vsock>>,
+    pub(super) fs: Arc<Mmio<Fs>>,
     unbound: Unbound,
-    pagemap: File,
+    pub(super) pagemap: File,
+    pub(super) stage: Option<Stage>,
     recording: Option<Recording>,
     statistics: Statistics,
 }
@@ -130,7 +129,7 @@ impl Control {
         let machine = &self.running.machine;
         if let Some(why) = machine.stop_reason().cloned() {
             let console = machine.devices.serial.tail();
-            last_word(self.owner, &Reply::Stopped { why, console });
+            self.last_word(&Reply::Stopped { why, console });
         }
         let Ok((request, rights)) = self.owner.receive() else {
             fatal::exit_now(0)
@@ -139,7 +138,10 @@ impl Control {
         let _ = self.owner.send(&reply, &[]);
     }
 
-    #[expect(unsafe_code, reason = "only a paused machine's memory holds still")]
+    pub(super) fn last_word(&self, reply: &Reply) -> ! {
+        last_word(self.owner, reply)
+    }
+
     fn answer(&mut self, request: Request, mut rights: Rights) -> Result<Reply> {
         let memory = self.memory;
         let mut file = || rights.take::<File>().context("receive a descriptor");
@@ -152,9 +154,8 @@ impl Control {
                 Reply::Done
             }
             Request::Bind(bind) => {
-                let (mode, directory) =
-                    bind.receive(&mut rights).context("receive the workspace")?;
-                self.unbound.bind(&self.fs, mode, directory)?;
+                let binding = bind.receive(&mut rights).context("receive the workspace")?;
+                self.unbound.bind(&self.fs, binding)?;
                 Reply::Done
             }
             Request::Statistics => {
@@ -163,15 +164,25 @@ impl Control {
                 statistics.private_pages = memory.private_pages(&self.pagemap)? as u64;
                 Reply::Statistics(statistics)
             }
-            Request::Changes => Reply::Changes(self.fs.with(|fs| fs.changes())),
+            Request::Changes => Reply::Changes(self.fs.with(|fs| fs.server().changes())),
+            Request::Masked => Reply::Masked(self.fs.with(|fs| fs.server().masked())),
             Request::Console => Reply::Console(self.running.machine.devices.serial.tail()),
-            Request::Save { whole } => {
-                let paused = self.running.pause();
-                let state = paused.state()?.encode()?;
-                // SAFETY: the vCPUs are held and the devices are paused while `paused` lives.
-                let layer = unsafe { memory.write_layer(&file()?, &self.pagemap, whole) }?;
-                Reply::Saved { state, layer }
+            Request::Save { also } => self.save(&file()?, &also)?,
+            Request::ChangedPages => Reply::Pages(memory.changed(&self.pagemap)?),
+            Request::Stage { pages, also } => {
+                self.stage = Some(memory.stage(file()?, &pages, also, &self.pagemap)?);
+                Reply::Done
             }
+            Request::Capture => self.capture()?,
+            Request::SealWorkspace => {
+                Fs::seal(&self.fs);
+                Reply::Workspace(Box::new(self.fs.with(|fs| fs.save())?))
+            }
+            Request::Release => {
+                self.release();
+                Reply::Done
+            }
+            Request::RollBack(order) => self.roll_back(order, rights)?,
             Request::WorkingSet => {
                 let recording = (self.recording.as_ref())
                     .ok_or_else(|| Error::Config("this monitor is not recording".into()))?;

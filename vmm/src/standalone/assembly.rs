@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use keiki_workspace::{Binding, Mode, Server};
+use keiki_workspace::{Binding, Masks, Mode, Server};
 use kvm_ioctls::Kvm;
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::Bytes;
@@ -156,7 +156,7 @@ impl Assembly {
         let crew = Crew::new(self.seccomp.0, self.built.vcpus.len() + shares.len());
         for (index, share) in shares.iter().enumerate() {
             let (machine, early, share) = (machine.clone(), share.clone(), share.clone());
-            let prepare = move || early.with(Fs::take_up_binding);
+            let prepare = move || early.with(Fs::attend);
             crew.spawn(format!("fs {index}"), Role::Fs, prepare, move || {
                 machine.serve_files(&share)
             })?;
@@ -177,7 +177,8 @@ fn file_system(share: ShareSpec) -> Fs {
             Mode::WriteThrough
         },
         directory: Some(share.directory),
-        scratch: None,
+        masks: Masks::none(),
+        ..Binding::default()
     };
     Fs::share(Server::new(share.owner), &share.tag, binding)
 }

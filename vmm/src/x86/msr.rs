@@ -115,20 +115,25 @@ pub(crate) fn write(vcpu: &VcpuFd, mut msrs: &[Msr]) -> Result<()> {
 /// Before Linux 6.7, a value within a second of the last one written, which for a new vCPU is zero,
 /// is taken for a request to stay in step with that. So a distant one is written first.
 pub(crate) fn prepare_for_tsc(vcpu: &VcpuFd, msrs: &[Msr], khz: u32) -> Result<()> {
-    let distance = u64::from(khz) * 10_000;
-    match msrs
-        .iter()
-        .find(|msr| msr.index == TSC && msr.value < distance)
-    {
-        Some(tsc) => write(
-            vcpu,
-            &[Msr {
-                value: tsc.value + distance,
-                ..*tsc
-            }],
-        ),
-        None => Ok(()),
+    match (msrs.iter()).any(|msr| msr.index == TSC && msr.value < far_in_cycles(khz)) {
+        true => upset_tsc(vcpu, msrs, khz),
+        false => Ok(()),
     }
+}
+
+/// Writes a TSC far from that in `msrs`. A vCPU that has run needs this on every kernel.
+pub(crate) fn upset_tsc(vcpu: &VcpuFd, msrs: &[Msr], khz: u32) -> Result<()> {
+    msrs.iter()
+        .filter(|msr| msr.index == TSC)
+        .try_for_each(|tsc| {
+            let value = tsc.value.wrapping_add(far_in_cycles(khz));
+            write(vcpu, &[Msr { value, ..*tsc }])
+        })
+}
+
+/// Ten seconds.
+fn far_in_cycles(khz: u32) -> u64 {
+    u64::from(khz) * 10_000
 }
 
 /// Makes a timer that reads as expired fire again after a restore.

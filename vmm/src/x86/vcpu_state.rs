@@ -14,6 +14,7 @@ use crate::host::Host;
 
 /// KVM's own tolerance, within which it treats two TSC rates as one.
 const TSC_TOLERANCE_PPM: u64 = 250;
+const CR4_GLOBAL_PAGES: u64 = 1 << 7;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct VcpuState {
@@ -59,6 +60,19 @@ impl VcpuState {
             tsc_khz: vcpu.get_tsc_khz().context("read the TSC's rate")?,
             events: vcpu.get_vcpu_events().context("read pending events")?,
         })
+    }
+
+    /// Makes a vCPU that has run as ready for [`Self::restore`] as a new one.
+    pub(crate) fn unsettle(&self, vcpu: &VcpuFd, is_first: bool) -> Result<()> {
+        // The guest's page tables have changed behind its TLB, which KVM flushes only if a control
+        // register changes too.
+        let mut sregs = self.sregs;
+        sregs.cr4 ^= CR4_GLOBAL_PAGES;
+        vcpu.set_sregs(&sregs).context("flush the TLB")?;
+        match is_first {
+            true => msr::upset_tsc(vcpu, &self.msrs, self.tsc_khz),
+            false => Ok(()),
+        }
     }
 
     /// Loads the state into a new vCPU that has its CPUID.

@@ -4,20 +4,22 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
-use keiki_sandbox::{Job, MAX_VCPUS, Machine, Options, Program, Template, WorkspaceMode};
+use keiki_sandbox::{Job, MAX_VCPUS, Machine, Options, Program};
 
-use super::env_file;
 use super::files::Files;
+use super::source::Workspace;
+use super::{env_file, keep, workspace};
 use crate::units;
 
 #[derive(clap::Args)]
 #[command(
     group = ArgGroup::new("program").required(true),
+    group = ArgGroup::new("files").multiple(true),
     override_usage = "keiki run [OPTIONS] (--code TEXT | --file PATH | -- COMMAND [ARG...])",
     after_help = "Exits with the job's status: 124 for a timeout, 125 for keiki's own failure, 126 \
                   and 127 as a shell does, and 128+N for signal N."
@@ -41,12 +43,12 @@ pub(crate) struct Args {
     /// The template to clone
     #[arg(long, value_name = "NAME", default_value = "python")]
     pub(super) template: String,
-    /// A directory for the guest to see at /workspace, its working directory
-    #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
-    /// copy (DIR is never changed), read-only or write-through
-    #[arg(long, value_name = "MODE", default_value_t, requires = "workspace")]
-    workspace_mode: WorkspaceMode,
+    /// Resume a snapshot that --save has stored, in place of a template
+    #[arg(long, value_name = "NAME", group = "files", conflicts_with_all = ["template", "cpus", "kernel", "kernel_args"])]
+    pub(super) from: Option<String>,
+    /// Resume it even if files that its guest had read have changed since
+    #[arg(long, requires = "from")]
+    accept_changes: bool,
     /// Print one JSON object in place of the job's output
     #[arg(long)]
     pub(super) json: bool,
@@ -94,15 +96,20 @@ pub(crate) struct Args {
     /// Show the guest's serial console on standard error
     #[arg(long, help_heading = "Kernel")]
     pub(super) console: bool,
+
+    #[command(flatten)]
+    workspace: workspace::Args,
+    #[command(flatten)]
+    pub(super) keep: keep::Args,
 }
 
 impl Args {
-    pub(super) fn job(&self, files: &mut Files) -> Result<Job> {
+    pub(super) fn job(&self, files: &mut Files, workspace: &Workspace) -> Result<Job> {
         let mut job = Job::new(match (&self.code, &self.file) {
             (Some(code), _) => Program::Code(code.clone()),
             (_, Some(path)) => Program::Script {
                 source: files.read(path)?,
-                name: self.name_in_guest(path),
+                name: name_in_guest(path, workspace),
             },
             _ => Program::Command(self.command.clone()),
         });
@@ -130,29 +137,18 @@ impl Args {
         job.directory = self.workdir.clone();
         job.stdin = self.interactive || is_piped();
         (job.timeout, job.memory_bytes, job.pids) = (self.timeout, self.memory, self.pids);
-        job.last = true;
+        job.last = self.keep.save.is_none();
         Ok(job)
     }
 
-    /// A file inside the workspace has its path there, so that it can find its neighbours.
-    fn name_in_guest(&self, file: &std::path::Path) -> PathBuf {
-        let within = || {
-            let workspace = self.workspace.as_ref()?.canonicalize().ok()?;
-            let file = file.canonicalize().ok()?;
-            Some(PathBuf::from("/workspace").join(file.strip_prefix(workspace).ok()?))
-        };
-        within().unwrap_or_else(|| file.file_name().unwrap_or_default().into())
+    pub(super) fn options(&self) -> Result<Options> {
+        let mut options = self.workspace.options()?;
+        options.accept_changes = self.accept_changes;
+        Ok(options)
     }
 
-    pub(super) fn options(&self) -> Options {
-        let mut options = Options::default();
-        options.workspace = self.workspace.clone();
-        options.workspace_mode = self.workspace_mode;
-        options
-    }
-
-    pub(super) fn machine(&self, template: &Template) -> Machine {
-        let mut machine = template.machine();
+    /// The source's `machine`, as the options change it.
+    pub(super) fn machine(&self, mut machine: Machine) -> Machine {
         machine.cpus = self.cpus.unwrap_or(machine.cpus);
         machine.kernel = self.kernel.clone();
         machine.kernel_args = self.kernel_args.clone().unwrap_or_default();
@@ -161,6 +157,16 @@ impl Args {
         }
         machine
     }
+}
+
+/// A file inside the workspace has its path there, so that it can find its neighbours.
+fn name_in_guest(file: &Path, workspace: &Workspace) -> PathBuf {
+    let within = || {
+        let directory = workspace.directory.as_ref()?.canonicalize().ok()?;
+        let file = file.canonicalize().ok()?;
+        Some(workspace.path.join(file.strip_prefix(directory).ok()?))
+    };
+    within().unwrap_or_else(|| file.file_name().unwrap_or_default().into())
 }
 
 /// A name alone stands for the caller's own variable, if there is one.

@@ -4,21 +4,25 @@ mod args;
 mod console;
 mod env_file;
 mod files;
+mod keep;
 mod output;
 mod relay;
 mod report;
+mod source;
+mod workspace;
 
 use anyhow::{Result, anyhow};
 use keiki_emulator::{Choice, choose};
-use keiki_sandbox::{Home, Template, WorkspaceMode};
+use keiki_sandbox::{Error, Home, Options, Sandbox, Snapshot, WorkspaceMode};
 
 pub(crate) use self::args::Args;
 use self::console::Console;
 use self::files::Files;
 use self::report::Report;
+use self::source::Source;
 use crate::host::{self, Emulation, Needs};
+use crate::notice;
 use crate::signals::Signals;
-use crate::{notice, progress};
 
 pub(crate) fn main(args: &Args, choice: Choice, signals: &mut Signals) -> Result<u8> {
     let mut report = Report::new(args.json);
@@ -43,22 +47,23 @@ pub(crate) fn report_usage(error: &clap::Error, signals: &Signals) {
 }
 
 fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) -> Result<u8> {
-    let mut files = Files::default();
-    let (job, mut options) = (args.job(&mut files)?, args.options());
-    options.check()?;
+    let (home, mut options) = (Home::from_env()?, args.options()?);
+    let source = Source::find(args, &home, &options)?;
+    let (workspace, mut files) = (source.workspace(&options), Files::default());
+    let job = args.job(&mut files, &workspace)?;
+    let directory = workspace.directory.as_deref();
+    let mut writable = args.keep.prepare(directory, workspace.mode)?;
     let placement = choose(choice)?;
     report.host = Some(host::name(&placement));
 
-    let home = Home::from_env()?;
-    let template = progress::watch(signals, |build| {
-        Template::open_or_build(&home, &args.template, build)
-    })?;
-    let mut machine = args.machine(&template);
-    let writes_through = options.workspace_mode == WorkspaceMode::WriteThrough;
+    let (source, mut machine) = source.prepare(args, &home, signals)?;
+    if options.workspace_mode == WorkspaceMode::WriteThrough {
+        writable.extend(workspace.directory.clone());
+    }
     let needs = Needs {
         home: &home,
         machine: &machine,
-        writable: options.workspace.clone().filter(|_| writes_through),
+        writable,
         env: files.into_carried(),
         emulation: Emulation::default(),
     };
@@ -69,25 +74,41 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     let console = args.console.then(Console::start).transpose()?;
     machine.console = console.as_ref().map(Console::input);
     options.console = machine.console.clone();
-    let snapshot = progress::watch(signals, |build| template.warm(&machine, build))?;
+    let snapshot = source.load(&home, &machine, signals)?;
     report.loaded();
     host::warn_of(snapshot.jail_gaps());
 
-    let mut sandbox = snapshot.spawn(&options)?;
+    let mut sandbox = spawn(&snapshot, &options)?;
     report.run_id = Some(sandbox.id().into());
     let outcome = relay::relay(&mut sandbox, &job, signals, report)?;
-    report.print(&outcome, signals)?;
-
-    let throws_away = options.workspace.is_some() && options.workspace_mode == WorkspaceMode::Copy;
-    if throws_away && let Ok(count @ 1..) = sandbox.workspace_changes() {
-        notice(format_args!(
-            "threw away the changes to {count} path{} in the workspace; \
-             --workspace-mode write-through keeps them",
-            if count == 1 { "" } else { "s" }
-        ));
+    if !args.json {
+        report.print(&outcome, signals)?;
+    }
+    if directory.is_some() || workspace.has_mounts {
+        report.kept.ask_for_masked(&mut sandbox);
+    }
+    let is_copy = directory.is_some() && workspace.mode == WorkspaceMode::Copy;
+    let kept = args.keep.keep(&mut sandbox, is_copy, &mut report.kept);
+    report.kept.tell();
+    kept?;
+    if args.json {
+        report.print(&outcome, signals)?;
     }
     if signals.status().is_some() {
         sandbox.close();
     }
     Ok(outcome.status)
+}
+
+fn spawn(snapshot: &Snapshot, options: &Options) -> Result<Sandbox> {
+    let sandbox = snapshot.spawn(options).map_err(|error| match error {
+        Error::HostFilesChanged(_) => anyhow!("{error}; --accept-changes resumes it all the same"),
+        error => error.into(),
+    })?;
+    for path in sandbox.changed_since_save() {
+        notice(format_args!(
+            "{path:?} has changed since the snapshot was saved"
+        ));
+    }
+    Ok(sandbox)
 }

@@ -9,6 +9,7 @@ use base64::prelude::BASE64_STANDARD;
 use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, Stream};
 use serde_json::{Value, json};
 
+use super::keep::Kept;
 use super::output::write_all;
 use crate::signals::Signals;
 use crate::{FAILURE, notice};
@@ -17,6 +18,7 @@ pub(super) struct Report {
     json: bool,
     pub(super) run_id: Option<String>,
     pub(super) host: Option<&'static str>,
+    pub(super) kept: Kept,
     began: Instant,
     loaded: Option<Instant>,
     stdout: Captured,
@@ -30,6 +32,7 @@ impl Report {
             json,
             run_id: None,
             host: None,
+            kept: Kept::default(),
             began: Instant::now(),
             loaded: None,
             stdout: Captured::default(),
@@ -139,6 +142,8 @@ impl Report {
             "stderr_truncated": self.stderr.truncated,
             "results": results,
             "results_truncated": self.results.truncated,
+            "masked": self.kept.masked_json(),
+            "changes": self.kept.changes_json(),
             "timings": {
                 "load_ms": self.loaded.map(|loaded| milliseconds(loaded - self.began)),
                 "run_ms": self.loaded.map(|loaded| milliseconds(loaded.elapsed())),

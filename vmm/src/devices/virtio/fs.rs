@@ -1,12 +1,14 @@
 //! virtio-fs (virtio 1.2, section 5.11): carries FUSE requests to the workspace's server.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Barrier};
 
 use keiki_workspace::{Binding, Mode, Reply, Request, Server, State};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
 use super::buffers::{Buffers, Transfer};
+use super::mmio::Mmio;
 use super::{Device, Queue, Work};
 use crate::devices::meter::Meter;
 use crate::error::{Context, Error, Result};
@@ -21,10 +23,14 @@ const REQUEST_QUEUES: u32 = 1;
 
 pub(crate) struct Fs {
     server: Server,
-    /// The name of a share, whose directory is saved with it. The workspace has none.
+    /// The name of a share. The workspace has none.
     tag: Option<String>,
     /// A binding that the serving thread has yet to take up, and whether to use Landlock for it.
     pending: Option<(Binding, bool)>,
+    /// Somebody waits here for the serving thread to tend the server.
+    errand: Option<Arc<Barrier>>,
+    /// The packs of a state that is about to be restored in place.
+    rollback: Option<Vec<OwnedFd>>,
 }
 
 impl Fs {
@@ -33,15 +39,17 @@ impl Fs {
             server,
             tag: None,
             pending: None,
+            errand: None,
+            rollback: None,
         }
     }
 
     /// Serves `binding` under the name `tag`, and expects the same files there after a restore.
     pub(crate) fn share(server: Server, tag: &str, binding: Binding) -> Self {
         Self {
-            server,
             tag: Some(tag.into()),
             pending: Some((binding, true)),
+            ..Self::new(server)
         }
     }
 
@@ -50,16 +58,43 @@ impl Fs {
         self.pending = Some((binding, use_landlock));
     }
 
-    pub(crate) fn changes(&self) -> u64 {
-        self.server.changes()
+    pub(crate) fn server(&self) -> &Server {
+        &self.server
+    }
+
+    /// Makes the server ready to be saved, and its files immutable until [`Self::unseal`].
+    pub(crate) fn seal(device: &Mmio<Self>) {
+        let errand = device.with(|fs| {
+            fs.errand = (fs.server.needs_rescue()).then(|| Arc::new(Barrier::new(2)));
+            fs.errand.clone()
+        });
+        // Only the serving thread may open a file.
+        if let Some(done) = errand {
+            device.ring();
+            done.wait();
+        }
+        device.with(|fs| fs.server.seal());
+    }
+
+    pub(crate) fn unseal(&mut self) {
+        self.server.unseal();
+    }
+
+    /// The next state to be restored is an earlier one of this server's, with these packs.
+    pub(crate) fn expect_rollback(&mut self, packs: Vec<OwnedFd>) {
+        self.rollback = Some(packs);
     }
 
     /// For the serving thread to call before it looks at the queues.
-    pub(crate) fn take_up_binding(&mut self) {
+    pub(crate) fn attend(&mut self) {
         if let Some((binding, use_landlock)) = self.pending.take()
             && let Err(error) = self.take_up(binding, use_landlock)
         {
             fatal::exit(format_args!("{}", Failure::from(error)));
+        }
+        if let Some(done) = self.errand.take() {
+            self.server.tend();
+            done.wait();
         }
     }
 
@@ -67,8 +102,13 @@ impl Fs {
         if use_landlock {
             let mut directory = binding.directory.as_ref().map(AsFd::as_fd);
             let written = directory.take_if(|_| binding.mode == Mode::WriteThrough);
-            let writable = written.or(binding.scratch.as_ref().map(AsFd::as_fd));
-            landlock::confine(directory, writable.as_slice())
+            let writable = written
+                .into_iter()
+                .chain(binding.scratch.as_ref().map(AsFd::as_fd));
+            let readable = directory
+                .into_iter()
+                .chain(binding.mounts.iter().map(AsFd::as_fd));
+            landlock::confine(&Vec::from_iter(readable), &Vec::from_iter(writable))
                 .context("apply Landlock to the workspace")?;
         }
         self.server.bind(binding).context("attach the workspace")
@@ -109,24 +149,23 @@ impl Device for Fs {
     fn reset(&mut self) {}
 
     fn save(&self) -> Result<State> {
-        if self.tag.is_some() {
-            return self.server.save_share().context("save a shared directory");
-        }
-        if self
-            .pending
-            .as_ref()
-            .is_some_and(|(binding, _)| binding.directory.is_some())
-        {
-            return Err(Error::Config(
-                "a sandbox with a workspace directory cannot be saved".into(),
-            ));
-        }
-        self.server.save().context("save the workspace")
+        self.server.save().context(match self.tag {
+            Some(_) => "save a shared directory",
+            None => "save the workspace",
+        })
     }
 
     fn restore(&mut self, state: State) -> Result<()> {
-        self.server = Server::restore(state).map_err(|e| Error::InvalidState(e.to_string()))?;
-        Ok(())
+        let restored = match (self.rollback.take(), &mut self.pending) {
+            (Some(packs), None) => self.server.revert(state, packs),
+            (packs, pending) => {
+                if let Some(((binding, _), packs)) = pending.as_mut().zip(packs) {
+                    binding.packs = packs;
+                }
+                Server::restore(state).map(|server| self.server = server)
+            }
+        };
+        restored.map_err(|error| Error::InvalidState(error.to_string()))
     }
 }
 

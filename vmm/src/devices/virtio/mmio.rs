@@ -61,6 +61,14 @@ pub(crate) struct SavedDevice {
     has_offers: bool,
 }
 
+impl SavedDevice {
+    /// The device's own state, if it is a `D`.
+    pub(crate) fn state<D: Device>(&self) -> Option<D::State> {
+        let is_one = (&*self.name, self.version) == (D::NAME, D::STATE_VERSION);
+        is_one.then(|| postcard::from_bytes(&self.payload).ok())?
+    }
+}
+
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Registers {
     status: u32,

@@ -133,6 +133,12 @@ impl Vsock {
         self.add(socket, Progress::new(ports), keep)
     }
 
+    /// Drops every connection. `heir` takes over the one that the next state to be restored kept.
+    pub(crate) fn expect_rollback(&mut self, heir: OwnedFd) {
+        self.connections.clear();
+        self.heir = Some(heir);
+    }
+
     fn add(&mut self, socket: OwnedFd, progress: Progress, kept: bool) -> io::Result<()> {
         if self.connections.len() >= MAX_CONNECTIONS {
             let limit = format!("a sandbox has at most {MAX_CONNECTIONS} connections");

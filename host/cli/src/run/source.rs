@@ -1,0 +1,100 @@
+//! What `keiki run` makes its sandbox from: a template, or a user's snapshot.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use keiki_sandbox::{Description, Home, Machine, Options, Snapshot, Template, WorkspaceMode};
+
+use super::Args;
+use crate::signals::Signals;
+use crate::{progress, units};
+
+pub(super) enum Source<'a> {
+    Template(&'a str),
+    Snapshot(&'a str, Box<Description>),
+}
+
+/// The workspace that the sandbox will have.
+pub(super) struct Workspace {
+    pub(super) directory: Option<PathBuf>,
+    pub(super) mode: WorkspaceMode,
+    /// In the guest.
+    pub(super) path: PathBuf,
+    pub(super) has_mounts: bool,
+}
+
+/// A source whose files are all there.
+pub(super) enum Ready<'a> {
+    Template(Box<Template>),
+    Snapshot(&'a str),
+}
+
+impl<'a> Source<'a> {
+    /// Refuses at once what it can of a wrong `options`.
+    pub(super) fn find(args: &'a Args, home: &Home, options: &Options) -> Result<Self> {
+        let Some(name) = &args.from else {
+            options.check()?;
+            return Ok(Self::Template(&args.template));
+        };
+        Ok(Self::Snapshot(name, Snapshot::describe(home, name)?.into()))
+    }
+
+    pub(super) fn workspace(&self, options: &Options) -> Workspace {
+        let saved = match self {
+            Self::Template(_) => None,
+            Self::Snapshot(_, description) => Some(description),
+        };
+        let path = (options.workspace_path.as_deref()).or(saved.map(|it| &*it.workspace_path));
+        let with_directory = saved.filter(|it| it.workspace.is_some());
+        Workspace {
+            directory: options
+                .workspace
+                .clone()
+                .or_else(|| saved?.workspace.clone()),
+            mode: with_directory.map_or(options.workspace_mode, |it| it.workspace_mode),
+            path: path.unwrap_or(Path::new("/workspace")).into(),
+            has_mounts: !options.mounts.is_empty() || saved.is_some_and(|it| !it.mounts.is_empty()),
+        }
+    }
+
+    pub(super) fn prepare(
+        self,
+        args: &Args,
+        home: &Home,
+        signals: &Signals,
+    ) -> Result<(Ready<'a>, Machine)> {
+        match self {
+            Self::Template(name) => {
+                let template =
+                    progress::watch(signals, |build| Template::open_or_build(home, name, build))?;
+                let machine = args.machine(template.machine());
+                Ok((Ready::Template(template.into()), machine))
+            }
+            Self::Snapshot(name, description) => {
+                let saved = description.machine;
+                ensure!(
+                    args.machine(saved.clone()).memory_bytes == saved.memory_bytes,
+                    "the snapshot's machine has {} of RAM, which is too little for that --memory",
+                    units::show_size(saved.memory_bytes)
+                );
+                Ok((Ready::Snapshot(name), saved))
+            }
+        }
+    }
+}
+
+impl Ready<'_> {
+    pub(super) fn load(
+        &self,
+        home: &Home,
+        machine: &Machine,
+        signals: &Signals,
+    ) -> Result<Snapshot> {
+        Ok(match self {
+            Self::Template(template) => {
+                progress::watch(signals, |build| template.warm(machine, build))?
+            }
+            Self::Snapshot(name) => Snapshot::named(home, name)?,
+        })
+    }
+}

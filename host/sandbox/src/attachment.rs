@@ -1,0 +1,59 @@
+//! A layout's directories, held open for as long as a sandbox or one of its forks may need them.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use keiki_snapshot::Part;
+use keiki_vmm::Workspace;
+use rustix::fs::{Mode, OFlags};
+
+use crate::layout::Layout;
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(crate) struct Attachment {
+    pub(crate) layout: Layout,
+    pub(crate) directory: Option<OwnedFd>,
+    pub(crate) mounts: Vec<OwnedFd>,
+    /// The files that the caller has accepted to find changed since the snapshot was saved.
+    pub(crate) changed: Vec<PathBuf>,
+}
+
+impl Attachment {
+    pub(crate) fn open(layout: Layout) -> Result<Self> {
+        let workspace = layout.host_directory(None);
+        let mounts = layout.mounts.iter();
+        Ok(Self {
+            directory: (workspace.map(|path| open_directory("open the workspace", path)))
+                .transpose()?,
+            mounts: (mounts.map(|(path, _)| open_directory("mount", path.as_ref())))
+                .collect::<Result<_>>()?,
+            changed: Vec::new(),
+            layout,
+        })
+    }
+
+    /// The workspace's directory, or that of mount number `mount`.
+    pub(crate) fn root(&self, mount: Option<usize>) -> Option<BorrowedFd<'_>> {
+        match mount {
+            None => self.directory.as_ref().map(AsFd::as_fd),
+            Some(index) => self.mounts.get(index).map(AsFd::as_fd),
+        }
+    }
+
+    pub(crate) fn for_monitor<'a>(&'a self, packs: &'a [Part]) -> Workspace<'a> {
+        Workspace {
+            mode: self.layout.mode,
+            directory: self.root(None),
+            mounts: &self.mounts,
+            packs,
+            quota: self.layout.quota,
+            masks: &self.layout.masks,
+        }
+    }
+}
+
+pub(crate) fn open_directory(action: &'static str, path: &Path) -> Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::open(path, flags, Mode::empty()).map_err(Error::file(action, path))
+}
