@@ -52,6 +52,7 @@ check_space() {
 is_present() {
     case $1 in
         /*) [[ -e $1 ]] ;;
+        virtiofsd) [[ -e /usr/libexec/$1 || -e /usr/lib/$1 || -e /usr/lib/qemu/$1 ]] ;;
         \<*) gcc -E -x c - <<<"#include $1" &>/dev/null ;;
         *.a) [[ -e $(gcc -print-file-name="$1" 2>/dev/null) ]] ;;
         *.py) python3 -c "import ${1%.py}" &>/dev/null ;;
@@ -78,6 +79,9 @@ install_with_apt() {
     fi
     # One broken third-party source should not stop packages that come from the others.
     "${as_root[@]}" apt-get update || true
+    # Before Debian 13 and Ubuntu 24.04, virtiofsd is a part of QEMU.
+    apt-cache show virtiofsd 2>/dev/null | grep '^Package:' >/dev/null ||
+        set -- "${@/#virtiofsd/qemu-system-common}"
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install --yes --no-install-recommends "$@"
 }

@@ -12,6 +12,7 @@ crate::tests![
     every_suite_reports_its_measures,
     a_users_workload_is_checked_at_a_set_rate,
     the_suites_of_the_api_report_their_measures,
+    the_fs_suite_compares_both_modes_with_virtiofsd,
 ];
 
 fn bench(args: &str, output: &tempfile::TempDir) -> Command {
@@ -100,4 +101,24 @@ fn the_suites_of_the_api_report_their_measures() {
             .iter()
             .all(|it| it["monitor"] == "keiki-vmm" && it["p50"]["value"].as_f64() > Some(0.0))
     );
+}
+
+fn the_fs_suite_compares_both_modes_with_virtiofsd() {
+    let (output, home) = (tempfile::tempdir().unwrap(), crate::fixture::bare().0);
+    let small = "--memory 128M --runs 1 --file-mib 1 --source-files 25 --walked-files 50";
+    let mut command = bench(&format!("fs --template bare {small}"), &output);
+    let (status, table, stderr) = run(command.env("KEIKI_HOME", home.path()));
+    assert_eq!(status, Some(0), "{stderr}");
+    // The emulated host always has root.
+    let has_peer = rustix::process::geteuid().is_root();
+    assert_eq!(stderr.contains("has no peer"), !has_peer, "{stderr}");
+    assert_eq!(table.contains("ratio to virtiofsd"), has_peer, "{table}");
+    let json = samples(&output);
+    let summary = json["summary"].as_array().unwrap();
+    assert_eq!(summary.len(), 7 * (2 + usize::from(has_peer)), "{table}");
+    for series in summary {
+        let is_compared = has_peer && series["monitor"] != "virtiofsd";
+        assert!(series["p50"]["value"].as_f64() > Some(0.0), "{series}");
+        assert_eq!(series["ratio"].is_number(), is_compared, "{series}");
+    }
 }

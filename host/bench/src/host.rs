@@ -148,6 +148,7 @@ pub(crate) fn describe(field: &Field<'_>) -> Result<Value> {
     let files = settings.template.boot_files(&settings.machine)?;
     let hash = |path: &Option<_>| path.as_deref().map(sha256_file).transpose();
     let workload = settings.workload();
+    let peer = settings.fs.peer.as_ref();
     Ok(json!({
         "clock": clock(),
         "host": {
@@ -164,7 +165,8 @@ pub(crate) fn describe(field: &Field<'_>) -> Result<Value> {
             "kernel": sha256_file(&files.kernel)?,
             "image": settings.template.image_sha256(),
             "firecracker": hash(&settings.firecracker)?,
-            "qemu": hash(&settings.qemu)?,
+            "qemu": hash(&settings.qemu.clone().or(peer.map(|it| it.qemu.clone())))?,
+            "virtiofsd": hash(&peer.map(|it| it.program.clone()))?,
         },
         "settings": {
             "template": settings.template.name(),
@@ -182,6 +184,11 @@ pub(crate) fn describe(field: &Field<'_>) -> Result<Value> {
             "pinned_cpus": settings.pinned_cpus,
             "cold_cache": settings.cold_cache,
             "prefetch": settings.prefetch == Prefetch::On,
+            "fs_memory_mib": settings.fs.machine.memory_bytes >> 20,
+            "file_mib": settings.fs.file_mib,
+            "source_files": settings.fs.source_files,
+            "walked_files": settings.fs.walked_files,
+            "virtiofsd_threads": peer.map(|it| it.threads),
         },
     }))
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use keiki_sandbox::{Home, Job, Machine, Output, Prefetch, Program, Template, printable};
 
 use crate::contenders::{FIRECRACKER, KEIKI_VMM, Monitor};
-use crate::{Error, Result};
+use crate::{Error, FsSettings, Result};
 
 /// A group of measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,8 @@ pub enum Suite {
     Exec,
     /// Memory, start times and wake-ups with many clones alive.
     Density,
+    /// File I/O and jobs on many files, in the workspace.
+    Fs,
     /// Boot, snapshot load and the monitor's own memory, through Firecracker's API.
     Api,
     /// A drive's throughput, through that API.
@@ -43,10 +45,11 @@ impl FromStr for Suite {
             "clone" => Self::Clone,
             "exec" => Self::Exec,
             "density" => Self::Density,
+            "fs" => Self::Fs,
             "api" => Self::Api,
             "block" => Self::Block,
             "network" => Self::Network,
-            _ => return Err("expected boot, clone, exec, density, api, block or network"),
+            _ => return Err("expected boot, clone, exec, density, fs, api, block or network"),
         })
     }
 }
@@ -157,6 +160,8 @@ pub struct Settings {
     pub firecracker: Option<PathBuf>,
     /// A QEMU binary whose microvm to compare boot with.
     pub qemu: Option<PathBuf>,
+    /// The guest, the sizes and the peer of the fs suite.
+    pub fs: FsSettings,
 }
 
 impl Settings {

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::{ValueEnum, value_parser};
-use keiki_bench::{Settings, Suite, Workload};
+use keiki_bench::{FsSettings, Settings, Suite, Virtiofsd, Workload};
 use keiki_emulator::{Choice, Clock, choose, find_qemu};
 use keiki_sandbox::{Home, Job, MAX_VCPUS, Prefetch, Template};
 
@@ -17,6 +17,7 @@ use crate::{notice, progress, units};
 
 const OWNS_HOST: &str = "KEIKI_BENCH_OWNS_HOST";
 const BOOT_MEMORY_BYTES: u64 = 128 << 20;
+const FS_MEMORY_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Cache {
@@ -32,7 +33,7 @@ enum Switch {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// For sandboxes: boot, clone, exec, density. For keiki-vmm: api, block, network
+    /// For sandboxes: boot, clone, exec, density, fs. For keiki-vmm: api, block, network
     #[arg(required = true, value_name = "SUITE")]
     suites: Vec<Suite>,
     /// Where to write samples.json, samples.csv and report.html
@@ -44,6 +45,9 @@ pub(crate) struct Args {
     /// Measure the boot of QEMU's microvm too; it needs /dev/vhost-vsock
     #[arg(long)]
     qemu: bool,
+    /// The virtiofsd that the fs suite measures under QEMU; it needs root [default: the system's]
+    #[arg(long, value_name = "PATH")]
+    virtiofsd: Option<PathBuf>,
 
     /// The template to boot and clone
     #[arg(
@@ -77,7 +81,7 @@ pub(crate) struct Args {
     /// The machine's CPUs [default: the template's]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_VCPUS.into()), help_heading = "Guest")]
     cpus: Option<u8>,
-    /// The machine's RAM [default: the template's, and 128M for boot]
+    /// The machine's RAM [default: the template's, 128M for boot and 256M for fs]
     #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = "Guest")]
     memory: Option<u64>,
     /// Boot this kernel in place of keiki's
@@ -134,6 +138,19 @@ pub(crate) struct Args {
     /// The RAM of the emulated host
     #[arg(long, value_name = "SIZE", default_value = "8G", value_parser = units::size, help_heading = "Method")]
     host_memory: u64,
+
+    /// The size of the file to read and write, in MiB; the guest keeps a copy in its RAM
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..), help_heading = "Files")]
+    file_mib: u16,
+    /// The files of the source tree to unpack, and of the repository
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=1_000_000), help_heading = "Files")]
+    source_files: u32,
+    /// The files of the tree to walk
+    #[arg(long, value_name = "N", default_value_t = 20_000, value_parser = value_parser!(u32).range(1..=1_000_000), help_heading = "Files")]
+    walked_files: u32,
+    /// The size of virtiofsd's thread pool
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Files")]
+    virtiofsd_threads: u16,
 }
 
 pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
@@ -149,7 +166,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         args.code.is_none() || args.suites.iter().any(|suite| *suite != Suite::Boot),
         "a booted guest has no interpreter for --code; give a command after `--`"
     );
-    if let Some(path) = &args.firecracker {
+    for path in [&args.firecracker, &args.virtiofsd].into_iter().flatten() {
         fs::File::open(path).with_context(|| format!("cannot open {path:?}"))?;
     }
     let placement = choose(if args.instruction_clock {
@@ -161,7 +178,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     let template = progress::watch(signals, |build| {
         Template::open_or_build(&home, &args.template, build)
     })?;
-    let settings = args.settings(home, template)?;
+    let mut settings = args.settings(home, template)?;
     fs::create_dir_all(&args.output).with_context(|| format!("cannot create {:?}", args.output))?;
 
     let needs = Needs {
@@ -182,6 +199,9 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         return Ok(status);
     }
     host::warn_of(&settings.home.jail_gaps()?);
+    if settings.suites.contains(&Suite::Fs) {
+        settings.fs.peer = args.fs_peer()?;
+    }
     let report = progress::watch(signals, |build| keiki_bench::run(&settings, build))?;
     // The table comes first, so that a full disk does not lose the run.
     io::stdout().write_all(report.to_string().as_bytes())?;
@@ -194,6 +214,17 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
 }
 
 impl Args {
+    /// Only a peer that was asked for must be there.
+    fn fs_peer(&self) -> Result<Option<Virtiofsd>> {
+        match Virtiofsd::find(self.virtiofsd.as_deref(), self.virtiofsd_threads) {
+            Err(lack) if self.virtiofsd.is_none() => {
+                notice(format_args!("warning: the fs suite has no peer: {lack}"));
+                Ok(None)
+            }
+            peer => Ok(Some(peer?)),
+        }
+    }
+
     fn settings(&self, home: Home, template: Template) -> Result<Settings> {
         let mut machine = template.machine();
         machine.cpus = self.cpus.unwrap_or(machine.cpus);
@@ -202,6 +233,8 @@ impl Args {
         machine.kernel_args = self.kernel_args.clone().unwrap_or_default();
         let mut boot_machine = machine.clone();
         boot_machine.memory_bytes = self.memory.unwrap_or(BOOT_MEMORY_BYTES);
+        let mut fs_machine = machine.clone();
+        fs_machine.memory_bytes = self.memory.unwrap_or(FS_MEMORY_BYTES);
 
         let command = (!self.command.is_empty()).then(|| Job::command(&self.command));
         let job = self.code.as_ref().map(Job::code).or(command);
@@ -236,6 +269,13 @@ impl Args {
             keiki: env::current_exe().context("cannot find keiki's own executable")?,
             firecracker: self.firecracker.clone(),
             qemu: self.qemu.then(find_qemu).transpose()?,
+            fs: FsSettings {
+                machine: fs_machine,
+                file_mib: self.file_mib.into(),
+                source_files: self.source_files as usize,
+                walked_files: self.walked_files as usize,
+                peer: None,
+            },
         })
     }
 }

@@ -188,6 +188,7 @@ impl<'a> Firecracker<'a> {
             process,
             dial: Box::new(dial),
             marks,
+            server: None,
         })
     }
 }

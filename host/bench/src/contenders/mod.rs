@@ -4,6 +4,7 @@ mod firecracker;
 mod keiki;
 mod process;
 mod qemu;
+mod virtiofsd;
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -14,13 +15,15 @@ use serde_json::json;
 pub(crate) use self::firecracker::{Firecracker, Monitor};
 use self::keiki::Keiki;
 pub(crate) use self::process::new_directory;
-use self::qemu::Qemu;
+pub(crate) use self::qemu::Qemu;
+pub use self::virtiofsd::Virtiofsd;
 use crate::sample::{Counts, Mark, Measure, Sample, now};
 use crate::{Result, Settings, Suite, Workload, host};
 
 pub(crate) const KEIKI: &str = "keiki";
 pub(crate) const KEIKI_VMM: &str = "keiki-vmm";
 pub(crate) const FIRECRACKER: &str = "firecracker";
+pub(crate) const VIRTIOFSD: &str = "virtiofsd";
 
 /// One way of getting a guest under one monitor.
 pub(crate) trait Contender: Sync {
@@ -77,13 +80,17 @@ impl<'a> Field<'a> {
                 )?));
             }
             if let Some(program) = &settings.qemu {
-                field.booters.push(Box::new(Qemu::new(settings, program)?));
+                field.booters.push(Box::new(Qemu::new(
+                    settings,
+                    program,
+                    &settings.boot_machine,
+                )?));
             }
         }
         if settings
             .suites
             .iter()
-            .any(|suite| *suite != Suite::Boot && !suite.uses_the_api())
+            .any(|suite| matches!(suite, Suite::Clone | Suite::Exec | Suite::Density))
         {
             let snapshot = settings.template.warm(&settings.machine, build)?;
             if settings.is_hot() {

@@ -114,6 +114,8 @@ pub(super) struct PeerGuest<'a> {
     pub(super) process: Process,
     pub(super) dial: Dial,
     pub(super) marks: Vec<Mark>,
+    /// Serves its workspace, and ends after it.
+    pub(super) server: Option<Process>,
 }
 
 impl Guest for PeerGuest<'_> {

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::contenders::FIRECRACKER;
+use crate::contenders::{FIRECRACKER, VIRTIOFSD};
 use crate::density::GROWTH;
 use crate::error::Context;
 use crate::sample::{Counts, Measure, Sample};
@@ -20,6 +20,9 @@ use crate::statistics::{Estimate, Sorted};
 
 /// The version of `samples.json` and `samples.csv`.
 const FORMAT_VERSION: u32 = 1;
+
+/// The peers that the others are compared with. No measure has both.
+const BASES: [&str; 2] = [FIRECRACKER, VIRTIOFSD];
 
 /// The results of a run.
 pub struct Report {
@@ -39,7 +42,7 @@ struct Series {
     p50: Estimate,
     p90: Estimate,
     p99: Estimate,
-    /// Its median over Firecracker's.
+    /// Its median over the peer's.
     ratio: Option<f64>,
     /// The medians of each.
     phases: Vec<(&'static str, f64)>,
@@ -108,9 +111,9 @@ impl Report {
         for group in series.chunk_by_mut(|a, b| a.measure == b.measure) {
             let base = group
                 .iter()
-                .find(|it| it.monitor == FIRECRACKER)
+                .find(|it| BASES.contains(&it.monitor))
                 .map(|it| it.p50.value);
-            for other in group.iter_mut().filter(|it| it.monitor != FIRECRACKER) {
+            for other in group.iter_mut().filter(|it| !BASES.contains(&it.monitor)) {
                 other.ratio = base
                     .filter(|base| *base > 0.0)
                     .map(|base| other.p50.value / base);

@@ -1,6 +1,5 @@
 //! The report as one HTML file that needs nothing else.
 
-use super::table::HEADINGS;
 use super::{Report, Series, plots};
 use crate::Result;
 use crate::density::GROWTH;
@@ -39,7 +38,7 @@ impl Report {
         let mut page = format!(
             "{HEAD}<p>Clock: <b>{}</b>. In brackets: 95% confidence intervals.</p>\n<table>{}",
             escape(self.clock()),
-            row("th", HEADINGS)
+            row("th", self.headings())
         );
         page.extend(self.series.iter().map(|series| row("td", series.row())));
         page += "</table>\n";

@@ -2,19 +2,8 @@
 
 use std::fmt;
 
-use super::{Report, Series};
+use super::{BASES, Report, Series};
 use crate::statistics::Estimate;
-
-pub(super) const HEADINGS: [&str; 8] = [
-    "measure",
-    "unit",
-    "monitor",
-    "n",
-    "p50",
-    "p90",
-    "p99",
-    "of Firecracker's",
-];
 
 /// Three significant digits, or a whole number.
 pub(super) fn figure(value: f64) -> String {
@@ -68,6 +57,20 @@ impl Series {
     }
 }
 
+impl Report {
+    pub(super) fn headings(&self) -> [String; 8] {
+        let took_part = |base: &&str| self.series.iter().any(|it| it.monitor == *base);
+        let ratio = match Vec::from_iter(BASES.into_iter().filter(took_part)).join(" or ") {
+            peers if peers.is_empty() => "no peer".into(),
+            peers => format!("ratio to {peers}"),
+        };
+        [
+            "measure", "unit", "monitor", "n", "p50", "p90", "p99", &ratio,
+        ]
+        .map(String::from)
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
@@ -76,10 +79,7 @@ impl fmt::Display for Report {
             self.clock()
         )?;
         let rows = self.series.iter().map(Series::row);
-        let rows: Vec<_> = [HEADINGS.map(String::from)]
-            .into_iter()
-            .chain(rows)
-            .collect();
+        let rows: Vec<_> = [self.headings()].into_iter().chain(rows).collect();
         let width = |column: usize| {
             rows.iter()
                 .filter_map(|row| row.get(column))
