@@ -30,6 +30,7 @@ demo: all
 
 # Asks for the tests' packages first, so that sudo is needed once, at the start.
 test: test-tools all lint
+	@scripts/conformance-tools.sh
 	@scripts/test.sh
 
 lint: test-tools

@@ -15,6 +15,7 @@ mod budgets;
 mod cells;
 mod clones;
 mod command_line;
+mod conformance;
 mod control;
 mod exec;
 mod firecracker;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
         cells::TESTS,
         clones::TESTS,
         command_line::TESTS,
+        conformance::TESTS,
         control::TESTS,
         exec::TESTS,
         forks::TESTS,
