@@ -1,4 +1,4 @@
-//! Measures boot, clone, exec, density, files and devices, for keiki and for other monitors in the same run.
+//! Measures boot, clones, forks, files and devices, for keiki and for its peers in the same run.
 //!
 //! Every monitor runs the same kernel, image and init, is spoken to by the same code, and takes its
 //! turn for each sample, so that a change in the host's load falls on all alike. Every sample checks
@@ -9,6 +9,7 @@ mod block;
 mod contenders;
 mod density;
 mod error;
+mod fork;
 mod fs;
 mod host;
 mod latency;
@@ -46,6 +47,7 @@ pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
             Suite::Clone => [latency::clone(&field)?, load::measure(&field)?].concat(),
             Suite::Exec => [latency::exec(&field)?, transfer::over_vsock(&field)?].concat(),
             Suite::Density => density::measure(&field)?,
+            Suite::Fork => fork::measure(&field)?,
             Suite::Fs => fs::measure(&field)?,
             Suite::Api => api::measure(&field)?,
             Suite::Block => block::measure(&field)?,

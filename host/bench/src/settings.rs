@@ -19,6 +19,8 @@ pub enum Suite {
     Exec,
     /// Memory, start times and wake-ups with many clones alive.
     Density,
+    /// A fork's pause and first result, and a rollback.
+    Fork,
     /// File I/O and jobs on many files, in the workspace.
     Fs,
     /// Boot, snapshot load and the monitor's own memory, through Firecracker's API.
@@ -45,11 +47,12 @@ impl FromStr for Suite {
             "clone" => Self::Clone,
             "exec" => Self::Exec,
             "density" => Self::Density,
+            "fork" => Self::Fork,
             "fs" => Self::Fs,
             "api" => Self::Api,
             "block" => Self::Block,
             "network" => Self::Network,
-            _ => return Err("expected boot, clone, exec, density, fs, api, block or network"),
+            _ => return Err("expected boot, clone, exec, density, fork, fs, api, block or network"),
         })
     }
 }

@@ -12,6 +12,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use keiki_sandbox::{Build, Machine, Peer, Snapshot};
 use keiki_toolchain::{cache, fingerprint, sha256_file};
@@ -104,14 +105,34 @@ impl<'a> Firecracker<'a> {
             guest.peer.warm()?;
             let api =
                 UnixStream::connect(guest.process.path(API)).cannot("reach Firecracker's API")?;
-            request(this.name, &api, "PATCH /vm", &json!({"state": "Paused"}))?;
             // A machine's first such snapshot is whole, and leaves out the pages never touched.
-            let (state, memory) = (shop.output.join("state"), shop.output.join("memory"));
-            let body =
-                json!({"snapshot_type": "Diff", "snapshot_path": state, "mem_file_path": memory});
-            request(this.name, &api, "PUT /snapshot/create", &body)
+            this.pause_and_save(&api, &shop.output)
         })?);
         Ok(this)
+    }
+
+    /// A guest whose changes can be saved.
+    pub(crate) fn start_tracking(&self) -> Result<PeerGuest<'a>> {
+        match &self.snapshot {
+            Some(snapshot) => self.restore(snapshot, true),
+            None => self.boot(&["--api-sock", API]),
+        }
+    }
+
+    /// Takes a diff snapshot and lets the guest go on. Returns how long it stood still.
+    pub(crate) fn save_changes(&self, guest: &PeerGuest<'_>) -> Result<Duration> {
+        let api = UnixStream::connect(guest.process.path(API)).cannot("reach Firecracker's API")?;
+        let began = now();
+        self.pause_and_save(&api, &guest.process.path(""))?;
+        request(self.name, &api, "PATCH /vm", &json!({"state": "Resumed"}))?;
+        Ok(now() - began)
+    }
+
+    fn pause_and_save(&self, api: &UnixStream, directory: &Path) -> Result<()> {
+        request(self.name, api, "PATCH /vm", &json!({"state": "Paused"}))?;
+        let (state, memory) = (directory.join("state"), directory.join("memory"));
+        let body = json!({"snapshot_type": "Diff", "snapshot_path": state, "mem_file_path": memory});
+        request(self.name, api, "PUT /snapshot/create", &body)
     }
 
     fn command(&self, arguments: &[&str]) -> Command {
@@ -140,7 +161,7 @@ impl<'a> Firecracker<'a> {
         self.greet(process, Vec::new())
     }
 
-    fn restore(&self, snapshot: &Path) -> Result<PeerGuest<'a>> {
+    fn restore(&self, snapshot: &Path, tracks_changes: bool) -> Result<PeerGuest<'a>> {
         let spare = self
             .watchers
             .lock()
@@ -177,7 +198,12 @@ impl<'a> Firecracker<'a> {
         let started = ("start", now());
 
         let memory = json!({"backend_type": "File", "backend_path": snapshot.join("memory")});
-        let body = json!({"snapshot_path": snapshot.join("state"), "mem_backend": memory, "resume_vm": true});
+        let body = json!({
+            "snapshot_path": snapshot.join("state"),
+            "mem_backend": memory,
+            "track_dirty_pages": tracks_changes,
+            "resume_vm": true,
+        });
         request(self.name, &api, "PUT /snapshot/load", &body)?;
         self.greet(process, vec![started, ("load", now())])
     }
@@ -200,7 +226,7 @@ impl Contender for Firecracker<'_> {
 
     fn start(&self) -> Result<Box<dyn Guest + '_>> {
         Ok(Box::new(match &self.snapshot {
-            Some(snapshot) => self.restore(snapshot)?,
+            Some(snapshot) => self.restore(snapshot, false)?,
             None => self.boot(&["--no-api"])?,
         }))
     }

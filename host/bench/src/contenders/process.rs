@@ -109,7 +109,7 @@ pub(super) fn absolute(path: &Path) -> Result<PathBuf> {
 /// Opens a stream to a vsock port of the guest.
 pub(super) type Dial = Box<dyn Fn(&Process, u32) -> Result<UnixStream>>;
 
-pub(super) struct PeerGuest<'a> {
+pub(crate) struct PeerGuest<'a> {
     pub(super) peer: Peer<'a>,
     pub(super) process: Process,
     pub(super) dial: Dial,
