@@ -31,7 +31,9 @@ pub struct Sandbox {
     pub(crate) origin: Arc<Origin>,
     pub(crate) attachment: Arc<Attachment>,
     /// The layers that the machine runs on, if they are no longer the origin's.
-    pub(crate) remapped: Option<Stack>,
+    remapped: Option<Stack>,
+    /// How often they have been replaced.
+    pub(crate) remaps: u64,
     /// With the monitor's scratch directory, these hold all the files that the guest has written.
     pub(crate) packs: Vec<Part>,
     pub(crate) last_job: u32,
@@ -59,6 +61,7 @@ impl Sandbox {
             origin: origin.clone(),
             attachment,
             remapped: None,
+            remaps: 0,
             packs: Vec::new(),
             last_job: 0,
             inherited_jobs: Vec::new(),
@@ -108,6 +111,11 @@ impl Sandbox {
         self.remapped
             .as_ref()
             .unwrap_or(&self.origin.snapshot.memory)
+    }
+
+    pub(crate) fn note_remap(&mut self, layers: &Stack) {
+        self.remapped = Some(layers.clone());
+        self.remaps += 1;
     }
 
     /// The files of the host that had changed since this sandbox's snapshot was saved. There are

@@ -16,6 +16,7 @@ use crate::layout::Layout;
 use crate::metadata::{Metadata, Surroundings};
 use crate::served::{self, Served};
 use crate::session::{Answer, Session};
+use crate::snapshot::Taking;
 use crate::{Error, Options, Result, Sandbox, Snapshot, WorkspaceMode};
 
 /// How long a guest may take to freeze.
@@ -24,7 +25,7 @@ const FREEZE_TIME: Duration = Duration::from_secs(60);
 /// The moment at which a guest stood still.
 struct Pause {
     jobs: Vec<u32>,
-    length: Duration,
+    taking: Taking,
 }
 
 impl Sandbox {
@@ -46,7 +47,7 @@ impl Sandbox {
         let captured = self.capture(also).and_then(|(file, mut saved, pause)| {
             memory.push(std::mem::take(&mut saved.layer), Part::unnamed(file))?;
             if saved.is_mapped {
-                self.remapped = Some(memory.clone());
+                self.note_remap(&memory);
             }
             let state = workspace_state(&saved.state)?;
             let packs = self.pack_in_scratch(&state)?;
@@ -68,7 +69,7 @@ impl Sandbox {
             packs,
         };
         let attachment = Some(self.attachment.clone());
-        Snapshot::taken(&self.origin.home, snapshot, attachment, pause.length)
+        Snapshot::taken(&self.origin.home, snapshot, attachment, pause.taking)
     }
 
     /// Makes `count` independent copies of this sandbox as it is now. Each has its own branch of
@@ -85,7 +86,8 @@ impl Sandbox {
     pub fn rollback(&mut self, snapshot: &Snapshot) -> Result<()> {
         self.ensure_branchable("rolled back")?;
         let target = &snapshot.0;
-        if target.metadata.sandbox != self.id() && !std::sync::Arc::ptr_eq(target, &self.origin) {
+        let is_own = target.metadata.sandbox == self.id();
+        if !is_own && !std::sync::Arc::ptr_eq(target, &self.origin) {
             return Err(Error::Invalid(
                 "a sandbox rolls back only to its own snapshots, and to the one that it came from"
                     .into(),
@@ -93,8 +95,9 @@ impl Sandbox {
         }
         let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
         let differences = self.memory().differences(&target.snapshot.memory);
-        if (self.monitor).roll_back(&target.snapshot, differences, far.as_fd())? {
-            self.remapped = Some(target.snapshot.memory.clone());
+        let is_recent = is_own && target.taking.is_some_and(|it| it.remaps == self.remaps);
+        if (self.monitor).roll_back(&target.snapshot, differences, is_recent, far.as_fd())? {
+            self.note_remap(&target.snapshot.memory);
         }
         self.session = Session::new(near);
         self.begin_from(target)?;
@@ -132,7 +135,7 @@ impl Sandbox {
         draft.commit(&self.contents(saved.state, &state, pause.jobs, served)?)?;
         let stored = keiki_snapshot::Snapshot::open(directory)?;
         self.packs.clone_from(&stored.packs);
-        Snapshot::taken(&self.origin.home, stored, None, pause.length)
+        Snapshot::taken(&self.origin.home, stored, None, pause.taking)
     }
 
     fn ensure_branchable(&self, how: &str) -> Result<()> {
@@ -179,10 +182,11 @@ impl Sandbox {
         };
         let done = work(self);
         self.thaw(false)?;
-        let length = began.elapsed();
+        let (pause, remaps) = (began.elapsed(), self.remaps);
         self.session.flush();
-        self.session.extend_deadlines(length);
-        Ok((done?, Pause { jobs, length }))
+        self.session.extend_deadlines(pause);
+        let taking = Taking { pause, remaps };
+        Ok((done?, Pause { jobs, taking }))
     }
 
     /// Of the packs that this sandbox knows and that are `eligible`, those worth keeping for a

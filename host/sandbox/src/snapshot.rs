@@ -29,9 +29,17 @@ pub(crate) struct Origin {
     pub(crate) snapshot: keiki_snapshot::Snapshot,
     /// For a snapshot in memory, the directories of the sandbox that it was taken of.
     attachment: Option<Arc<Attachment>>,
-    pause: Option<Duration>,
+    pub(crate) taking: Option<Taking>,
     /// Whether it is a warm snapshot, which can be made again.
     is_cache: bool,
+}
+
+/// What only the sandbox that took a snapshot knows of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Taking {
+    pub(crate) pause: Duration,
+    /// How often that sandbox had moved to other layers before.
+    pub(crate) remaps: u64,
 }
 
 impl Origin {
@@ -43,7 +51,7 @@ impl Origin {
             surroundings: Surroundings::default(),
             snapshot,
             attachment: None,
-            pause: None,
+            taking: None,
             is_cache: false,
         }
     }
@@ -112,16 +120,16 @@ impl Snapshot {
         Ok(Self(Arc::new(Origin { is_cache, ..origin })))
     }
 
-    /// One that has just been taken of a sandbox, which stood still for the `pause`.
+    /// One that has just been taken of a sandbox.
     pub(crate) fn taken(
         home: &Home,
         snapshot: keiki_snapshot::Snapshot,
         attachment: Option<Arc<Attachment>>,
-        pause: Duration,
+        taking: Taking,
     ) -> Result<Self> {
         Ok(Self(Arc::new(Origin {
             attachment,
-            pause: Some(pause),
+            taking: Some(taking),
             ..Origin::decode(home, snapshot)?
         })))
     }
@@ -137,7 +145,7 @@ impl Snapshot {
 
     /// How long its sandbox's jobs were stopped for it, if this handle came from that sandbox.
     pub fn pause(&self) -> Option<Duration> {
-        self.0.pause
+        self.0.taking.map(|it| it.pause)
     }
 
     /// The layers of the jail that this host cannot provide.

@@ -16,12 +16,18 @@ use super::window::Window;
 use super::{FEW_PAGES, Memory};
 use crate::error::{Context, Result};
 
+/// Most changed pages differ in a few places, and only pieces of this size around them are written.
+const PIECE_BYTES: usize = 128;
+
 /// The RAM to go back to.
 pub(crate) struct Target<'a> {
     pub(crate) map: &'a MemoryMap,
     pub(crate) files: &'a [File],
     /// The pages in which it may differ from the layers that are mapped now.
     pub(crate) differences: &'a PageSet,
+    /// Whether it was captured from this RAM, on those layers. Then every page that does differ is
+    /// still among the changed ones.
+    pub(crate) is_recent: bool,
 }
 
 impl Target<'_> {
@@ -53,6 +59,7 @@ impl Memory {
         let done = unsafe {
             match remaps {
                 true => self.remap(target, &changed),
+                false if target.is_recent => self.overwrite(target, &changed),
                 false => self.overwrite(target, &changed.union(target.differences)),
             }
         };
@@ -111,7 +118,12 @@ impl Memory {
         // SAFETY: the range lies inside RAM, which by the caller's promise nothing else is using.
         let page = unsafe { slice::from_raw_parts_mut(start.cast(), bytes.len()) };
         if page != saved {
-            page.copy_from_slice(saved);
+            let pieces = page.as_chunks_mut::<PIECE_BYTES>().0.iter_mut();
+            (pieces.zip(saved.as_chunks().0)).for_each(|(piece, saved)| {
+                if piece != saved {
+                    *piece = *saved;
+                }
+            });
         }
         Ok(())
     }

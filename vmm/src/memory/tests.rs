@@ -114,6 +114,7 @@ fn a_capture_holds_what_changed_after_it_was_staged_and_a_rewind_brings_it_back(
             map: &map,
             files: &files,
             differences: &differences,
+            is_recent: false,
         };
         // SAFETY: only this thread uses the memory.
         let is_mapped = unsafe { memory.rewind(&target, &pagemap()) }.unwrap();

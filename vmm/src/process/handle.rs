@@ -139,18 +139,21 @@ impl Monitor {
 
     /// Puts the machine back as it was in `snapshot`, whose memory has these `differences` from the
     /// layers that it runs on. `socket` takes over the kept connection, and all others are dropped.
+    /// The snapshot `is_recent` if this machine took it while it ran on those same layers.
     ///
     /// Returns whether the machine now runs on the snapshot's layers.
     pub fn roll_back(
         &mut self,
         snapshot: &Snapshot,
         differences: PageSet,
+        is_recent: bool,
         socket: BorrowedFd<'_>,
     ) -> Result<bool> {
         let order = RollBack {
             state: snapshot.contents.state.clone(),
             memory_map: snapshot.memory.map().clone(),
             differences,
+            is_recent,
             packs: snapshot.packs.len(),
         };
         let files = (snapshot.memory.files()).chain(snapshot.packs.iter().map(|it| it.file()));

@@ -101,6 +101,7 @@ pub(super) struct RollBack {
     pub(super) state: Vec<u8>,
     pub(super) memory_map: MemoryMap,
     pub(super) differences: PageSet,
+    pub(super) is_recent: bool,
     pub(super) packs: usize,
 }
 

@@ -56,6 +56,7 @@ impl Control {
             map: &order.memory_map,
             files: &files,
             differences: &order.differences,
+            is_recent: order.is_recent,
         };
 
         let paused = self.running.pause();
