@@ -99,6 +99,11 @@ impl Record {
             || self.base.is_none_or(|base| base.permissions != permissions)
     }
 
+    /// Whether it has a name, under which it shows something else than the host does.
+    pub(crate) fn is_change(&self) -> bool {
+        !self.is_removed() && self.differs_from_host()
+    }
+
     fn bytes(&self) -> usize {
         let target = match &self.content {
             Content::Symlink(target) => target.len(),
@@ -229,8 +234,7 @@ impl Layer {
         });
         let paths = entries.count() + usize::from(differs(NodeId::ROOT));
         // A file that the host renamed while the guest had it open has a record and no entry.
-        let records = self.records.values();
-        let changed = records.filter(|it| !it.is_removed() && it.differs_from_host());
+        let changed = self.records.values().filter(|it| it.is_change());
         paths.max(changed.count()) as u64
     }
 }

@@ -160,7 +160,7 @@ impl Secrets {
 /// Whether the nearest repository around `path` has `content` for it in the host's index.
 fn is_tracked(host: &Host, path: &HostPath, content: &[u8]) -> bool {
     let names = path.names();
-    let ask = || {
+    let ask = || -> Result<bool> {
         for depth in (0..names.len()).rev() {
             let (above, below) = names.split_at(depth);
             if host.find(&host.directory(above)?, b".git")?.is_none() {
@@ -176,7 +176,7 @@ fn is_tracked(host: &Host, path: &HostPath, content: &[u8]) -> bool {
         }
         Ok(false)
     };
-    ask().unwrap_or_else(|_: Errno| false)
+    ask().unwrap_or(false)
 }
 
 /// The bytes of a regular file, unless it is too large or may not be read.

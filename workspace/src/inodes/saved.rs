@@ -24,6 +24,15 @@ pub(crate) struct SavedInode {
     places: Vec<Place>,
 }
 
+impl SavedInode {
+    /// The host's names for `node`, in a table that is in the order of its ids.
+    pub(crate) fn places(table: &[Self], node: NodeId) -> &[Place] {
+        let index = table.binary_search_by_key(&node, |it| it.id).ok();
+        let inode = index.and_then(|index| table.get(index));
+        inode.map_or(&[], |it| &it.places)
+    }
+}
+
 impl Inodes {
     pub(crate) fn save(&self) -> Vec<SavedInode> {
         let inodes = self.iter();

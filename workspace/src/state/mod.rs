@@ -47,6 +47,17 @@ impl State {
         !self.data.is_empty()
     }
 
+    /// Whether a server restored from it would have any [changes](Server::changes). A deleted
+    /// file that is still open is none, though it [needs data](Self::needs_data).
+    pub fn has_files(&self) -> bool {
+        let is_home = |node, place| SavedInode::places(&self.inodes, node).contains(place);
+        self.records.iter().any(|(_, record)| record.is_change())
+            || self.entries.iter().any(|(place, entry)| match *entry {
+                Entry::Node(node) => !is_home(node, place),
+                Entry::Removed => true,
+            })
+    }
+
     /// The host's files and links whose content the guest was given or the layer depends on: the
     /// index of the mount, or `None` for the workspace, and a path that leads strictly down.
     ///

@@ -114,7 +114,7 @@ fn the_hosts_fifos_are_never_opened() {
 }
 
 #[test]
-fn the_guest_makes_no_device_and_no_setuid_file() {
+fn the_guest_makes_no_device_and_no_setuid_file_on_the_host() {
     for mode in WRITABLE {
         let rig = Rig::new(&["tool"]);
         rig.chmod("tool", 0o4755);
@@ -131,13 +131,17 @@ fn the_guest_makes_no_device_and_no_setuid_file() {
         guest.put("changed", "").unwrap();
         guest.chmod("changed", 0o6755).unwrap();
         for path in ["tool", "created", "changed"] {
-            assert_eq!(
-                guest.stat(path).unwrap().permissions(),
-                0o755,
-                "{mode}: {path}"
+            assert!(
+                mode == Mode::Copy
+                    || [
+                        guest.stat(path).unwrap().permissions(),
+                        rig.permissions(path)
+                    ] == [0o755; 2],
+                "{path}"
             );
-            assert!(mode == Mode::Copy || rig.permissions(path) == 0o755);
         }
+        let data = survey(&rig.scratch());
+        assert!(data.values().all(|it| it.mode & 0o4000 == 0));
     }
 }
 

@@ -8,9 +8,24 @@ use keiki_workspace::Mode;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
-use crate::guest::ROOT;
+use crate::guest::{ROOT, Stat};
 use crate::rig::*;
 use crate::wire::*;
+
+/// The guest's kernel keeps the first, and asks for the second before it refuses another user.
+#[test]
+fn a_new_file_is_described_alike_when_it_is_made_and_later() {
+    for mode in WRITABLE {
+        let rig = Rig::new(&[]);
+        let mut guest = rig.mount(mode);
+        let request = body().u32(0).u32(libc::S_IFREG | 0o644).zeros(8);
+        let entry = guest.call(CREATE, ROOT, request.string("file")).unwrap();
+        let (node, made) = (u64_at(&entry, 0), Stat::parse(&entry[40..]));
+        assert_eq!(guest.getattr(node), Ok(made), "{mode}");
+        guest.setattr(node, 0, 0, (0, 0), 0).unwrap();
+        assert_eq!(guest.getattr(node), Ok(made), "{mode}");
+    }
+}
 
 #[test]
 fn a_mebibyte_moves_each_way_in_one_request() {

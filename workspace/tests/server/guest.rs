@@ -9,6 +9,8 @@ use rustix::io::{Errno, Result};
 use crate::wire::*;
 
 pub(crate) const ROOT: u64 = 1;
+/// The user and the group that `chown` gives a file to.
+pub(crate) const STRANGER: (u32, u32) = (77, 88);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Stat {
@@ -16,18 +18,20 @@ pub(crate) struct Stat {
     pub(crate) size: u64,
     pub(crate) blocks: u64,
     pub(crate) modified: (u64, u32),
+    pub(crate) changed: (u64, u32),
     pub(crate) mode: u32,
     pub(crate) links: u32,
     pub(crate) owner: (u32, u32),
 }
 
 impl Stat {
-    fn parse(attr: &[u8]) -> Self {
+    pub(crate) fn parse(attr: &[u8]) -> Self {
         Self {
             number: u64_at(attr, 0),
             size: u64_at(attr, 8),
             blocks: u64_at(attr, 16),
             modified: (u64_at(attr, 32), u32_at(attr, 52)),
+            changed: (u64_at(attr, 40), u32_at(attr, 56)),
             mode: u32_at(attr, 60),
             links: u32_at(attr, 64),
             owner: (u32_at(attr, 68), u32_at(attr, 72)),
@@ -61,7 +65,9 @@ pub(crate) struct Guest {
     pub(crate) server: Server,
     /// Every request sent, if there is a list to add them to.
     pub(crate) transcript: Option<Vec<Vec<u8>>>,
-    lookups: BTreeMap<u64, u64>,
+    /// The user and the group that send them.
+    pub(crate) caller: (u32, u32),
+    pub(crate) lookups: BTreeMap<u64, u64>,
 }
 
 impl Guest {
@@ -69,11 +75,14 @@ impl Guest {
         Self {
             server,
             transcript: None,
+            caller: (0, 0),
             lookups: BTreeMap::new(),
         }
     }
 
-    fn send(&mut self, request: Vec<u8>, capacity: usize) -> Vec<u8> {
+    fn send(&mut self, mut request: Vec<u8>, capacity: usize) -> Vec<u8> {
+        request[24..28].copy_from_slice(&self.caller.0.to_ne_bytes());
+        request[28..32].copy_from_slice(&self.caller.1.to_ne_bytes());
         let reply = exchange(&mut self.server, &request, capacity);
         if let Some(transcript) = &mut self.transcript {
             transcript.push(request);
@@ -152,7 +161,7 @@ impl Guest {
         self.getattr(node)
     }
 
-    fn setattr(
+    pub(crate) fn setattr(
         &mut self,
         node: u64,
         valid: u32,
@@ -172,8 +181,8 @@ impl Guest {
             .zeros(4)
             .u32(mode)
             .zeros(4)
-            .u32(77)
-            .u32(77)
+            .u32(STRANGER.0)
+            .u32(STRANGER.1)
             .zeros(4);
         self.call(SETATTR, node, request).map(drop)
     }

@@ -10,5 +10,6 @@ mod hostile;
 mod lifecycle;
 mod limits;
 mod model;
+mod owners;
 mod rig;
 mod wire;
