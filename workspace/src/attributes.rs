@@ -1,7 +1,8 @@
 //! What the guest is told about an inode.
 
+use std::time::UNIX_EPOCH;
+
 use rustix::fs::FileType;
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::Owner;
@@ -20,11 +21,12 @@ pub(crate) struct Time {
 }
 
 impl Time {
+    /// Not from rustix, whose first look for the vDSO makes calls that the filter does not allow.
     pub(crate) fn now() -> Self {
-        let now = clock_gettime(ClockId::Realtime);
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
-            seconds: now.tv_sec,
-            nanoseconds: now.tv_nsec as u32,
+            seconds: now.as_secs().cast_signed(),
+            nanoseconds: now.subsec_nanos(),
         }
     }
 }

@@ -128,7 +128,8 @@ impl Secrets {
             return Ok(verdict.clone());
         }
         let name = path.names().last().copied().unwrap_or_default();
-        let Some(content) = read(directory, name, status, MAX_FILE_BYTES)? else {
+        // One byte beyond the limit is enough to have the file replaced whole.
+        let Some(content) = read(directory, name, status, MAX_FILE_BYTES + 1)? else {
             return Ok(self.hide(path));
         };
         let stand_in = format.mask(&content);
@@ -171,6 +172,9 @@ fn is_tracked(host: &Host, path: &HostPath, content: &[u8]) -> bool {
             }
             let repository = host.directory(&[above, &[b".git"]].concat())?;
             let status = host.find(&repository, b"index")?.ok_or(Errno::NOENT)?;
+            if status.attributes.size > MAX_INDEX_BYTES as u64 {
+                break;
+            }
             let index = read(&repository, b"index", &status, MAX_INDEX_BYTES)?;
             return Ok(index.is_some_and(|it| is_staged(&it, &below.join(&b'/'), content)));
         }
@@ -179,15 +183,15 @@ fn is_tracked(host: &Host, path: &HostPath, content: &[u8]) -> bool {
     ask().unwrap_or(false)
 }
 
-/// The bytes of a regular file, unless it is too large or may not be read.
+/// The first `max_bytes` of a regular file, unless it may not be read.
 fn read(
     directory: &Directory,
     name: &[u8],
     status: &Status,
     max_bytes: usize,
 ) -> Result<Option<Vec<u8>>> {
-    let Attributes { kind, size, .. } = status.attributes;
-    if !kind.is_file() || size > max_bytes as u64 {
+    let size = status.attributes.size.min(max_bytes as u64);
+    if !status.attributes.kind.is_file() {
         return Ok(None);
     }
     let file = match status.open(directory, name, Access::Read) {

@@ -70,7 +70,7 @@ impl Xattrs {
     /// Those of one of the host's files. A file system that has none is no error.
     pub(crate) fn of(file: impl AsFd) -> Result<Self> {
         let mut xattrs = Self::default();
-        if let Ok(0) | Err(Errno::OPNOTSUPP) = fs::flistxattr(&file, &mut [0u8; 0]) {
+        if let Ok(0) | Err(Errno::OPNOTSUPP) = fs::flistxattr_query(&file) {
             return Ok(xattrs);
         }
         let (mut list, mut value) = (vec![0; MAX_XATTR_BYTES], vec![0; MAX_XATTR_BYTES]);

@@ -131,7 +131,8 @@ impl<'a> Answer<'a> {
 
     pub(super) fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> Result<()> {
         let bytes = value.as_bytes();
-        if bytes.len() > self.room() {
+        // Not by `room`, which is also zero if the header does not fit.
+        if self.len + bytes.len() > self.reply.capacity() {
             return Err(Errno::INVAL);
         }
         self.reply

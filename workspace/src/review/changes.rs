@@ -27,7 +27,7 @@ struct Walk {
 impl Walk {
     fn add(&mut self, path: Vec<u8>) -> io::Result<()> {
         let mut names = path.split(|&byte| byte == b'/');
-        if !names.any(|name| name.eq_ignore_ascii_case(b".git")) && !self.seen.contains(&path) {
+        if !names.any(|name| name == b".git") && !self.seen.contains(&path) {
             self.budget.spend(&path)?;
             self.seen.insert(path.clone());
             self.pending.push(path);

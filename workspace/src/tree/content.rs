@@ -108,7 +108,7 @@ impl Tree {
         let location = match held {
             Some(held) if !self.is_suspect(node) => return Ok(held),
             _ => match self.locate_file(node) {
-                Err(Errno::STALE) => return held.ok_or(Errno::STALE),
+                Err(Errno::STALE) if !self.was_covered(node) => return held.ok_or(Errno::STALE),
                 other => other?,
             },
         };

@@ -20,6 +20,21 @@ impl Tree {
         })
     }
 
+    /// Whether a mask covers one of the names at which the file `node` was last seen.
+    ///
+    /// Once such a file has lost its name it cannot be judged, and the host may have put a secret
+    /// in it first. So a descriptor that is still open for it is not read.
+    pub(super) fn was_covered(&self, node: NodeId) -> bool {
+        let is_covered = |place: &Place| {
+            let path = self.inodes.host_path(place).ok();
+            path.is_none_or(|path| self.secrets.rule(&path, false).is_some())
+        };
+        self.inodes.get(node).is_ok_and(|inode| {
+            let mut places = inode.places().iter();
+            places.any(|it| self.may_be_secret(it) && is_covered(it))
+        })
+    }
+
     /// Judges `status`, which the host has at `place`.
     pub(super) fn judge(&mut self, place: &Place, status: &Status) -> Result<Verdict> {
         if !self.may_be_secret(place) {
@@ -50,7 +65,7 @@ impl Tree {
         Ok(verdict)
     }
 
-    /// A file that has lost its name is judged no more: it is open only if it was plain.
+    /// A file that has lost its name is judged no more: see [`Self::was_covered`].
     pub(crate) fn verdict(&mut self, node: NodeId) -> Result<Verdict> {
         if !self.is_suspect(node) {
             return Ok(Verdict::Plain);

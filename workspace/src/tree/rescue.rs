@@ -1,7 +1,7 @@
 //! Keeping, for a save, the open files that only a descriptor leads to.
 //!
 //! Such a file is copied into the layer, in any mode, and is the layer's from then on. Nothing on
-//! the host can tell, since it has no name there.
+//! the host can tell, since it has no name there or is only being read.
 
 use rustix::io::Result;
 
@@ -26,9 +26,11 @@ impl Tree {
         let on_host = self.host(node)?.status(&file)?.attributes;
         let is_pinned = self.descriptors.is_pinned(node);
         let has_name = on_host.links > 0 && (!is_pinned || self.locate(node).is_ok());
+        // Writes to a copy would not reach the names that the guest has never looked up.
+        let is_shared = on_host.links > 0 && self.inodes.get(node)?.writers > 0;
         // The layer's entry goes on showing whatever the host has put in the file's place.
         let is_replaced = self.inodes.get(node)?.is_mentioned() && self.locate(node).is_ok();
-        if has_name || is_replaced || self.verdict(node)?.withholds() {
+        if has_name || is_shared || is_replaced || self.was_covered(node) {
             return Ok(());
         }
         let mut attributes = self.attributes(node)?;

@@ -8,7 +8,6 @@ use std::thread;
 use keiki_workspace::{Mode, SYSCALLS};
 use rustix::fs::{CWD, FileType, OFlags, RenameFlags};
 use rustix::io::Errno;
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::guest::{Guest, ROOT};
 use crate::hostile::tour;
@@ -168,7 +167,7 @@ fn files_belong_to_the_directorys_owner_on_the_host_and_to_the_user_in_the_guest
 }
 
 /// Tries every kind of change on the file `path`, and beside it, with `spare` as another file.
-fn attempts(guest: &mut Guest, path: &str, spare: &str) -> Vec<Option<Errno>> {
+pub(crate) fn attempts(guest: &mut Guest, path: &str, spare: &str) -> Vec<Option<Errno>> {
     let node = guest.node(path).unwrap();
     vec![
         guest.open(path, OFlags::WRONLY).err(),
@@ -176,6 +175,7 @@ fn attempts(guest: &mut Guest, path: &str, spare: &str) -> Vec<Option<Errno>> {
         guest.truncate(node, 0).err(),
         guest.chmod(path, 0o777).err(),
         guest.set_modified(path, (1, 0)).err(),
+        guest.set_xattr(node, "user.note", b"").err(),
         guest.link(path, "twin").err(),
         guest.rename(path, "moved").err(),
         guest.rename(spare, path).err(),
@@ -185,7 +185,7 @@ fn attempts(guest: &mut Guest, path: &str, spare: &str) -> Vec<Option<Errno>> {
 }
 
 /// Tries every way of making something at `path`.
-fn creations(guest: &mut Guest, path: &str, spare: &str) -> Vec<Option<Errno>> {
+pub(crate) fn creations(guest: &mut Guest, path: &str, spare: &str) -> Vec<Option<Errno>> {
     vec![
         guest.create(path, 0o755).err(),
         guest.mkdir(path).err(),
@@ -203,7 +203,7 @@ fn read_only_refuses_every_change() {
     let mut guest = rig.mount(Mode::ReadOnly);
     assert_eq!(
         attempts(&mut guest, "file", "spare"),
-        [Some(Errno::ROFS); 10]
+        [Some(Errno::ROFS); 11]
     );
     assert_eq!(
         creations(&mut guest, "new", "spare"),
@@ -234,7 +234,7 @@ fn write_through_keeps_the_guest_out_of_gits_settings() {
     for path in settings {
         assert_eq!(
             attempts(&mut guest, path, "spare"),
-            [Some(Errno::PERM); 10],
+            [Some(Errno::PERM); 11],
             "{path}"
         );
         let file = guest.open(path, OFlags::RDONLY).unwrap();
@@ -272,38 +272,17 @@ fn write_through_keeps_the_guest_out_of_gits_settings() {
     guest.put(".git/refs/config", "").unwrap();
 }
 
-/// A call that is not listed ends the whole test program with SIGSYS.
 #[test]
 fn the_listed_system_calls_are_enough() {
-    use libc::*;
-    let allocator = [
-        SYS_brk,
-        SYS_mmap,
-        SYS_mprotect,
-        SYS_mremap,
-        SYS_munmap,
-        SYS_madvise,
-    ];
-    let thread = [SYS_exit, SYS_futex, SYS_rt_sigprocmask, SYS_sigaltstack];
-    let debug = [SYS_fcntl];
-    let calls = [SYSCALLS, &allocator, &thread, &debug].concat();
-    let filter = SeccompFilter::new(
-        calls.into_iter().map(|call| (call, Vec::new())).collect(),
-        SeccompAction::KillProcess,
-        SeccompAction::Allow,
-        std::env::consts::ARCH.try_into().unwrap(),
-    );
-    let filter = BpfProgram::try_from(filter.unwrap()).unwrap();
     for mode in WRITABLE {
         let rig = Rig::new(&["directory/file"]);
-        let (binding, filter) = (rig.binding(mode), filter.clone());
-        let confined = thread::spawn(move || {
-            seccompiler::apply_filter(&filter).unwrap();
-            let mut guest = Guest::new(keiki_workspace::Server::new(OWNER));
-            guest.server.bind(binding).unwrap();
+        let binding = rig.binding(mode);
+        let outcome = confined(SYSCALLS, || {
+            let mut guest = serve(binding);
             tour(&mut guest).unwrap();
+            guest.server.tend();
             (guest.server.changes() > 0, guest.server.save().is_ok())
         });
-        assert_eq!(confined.join().unwrap(), (mode == Mode::Copy, true));
+        assert_eq!(outcome, (mode == Mode::Copy, true));
     }
 }

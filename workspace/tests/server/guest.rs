@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keiki_workspace::Server;
-use rustix::fs::{FileType, OFlags, RenameFlags};
+use rustix::fs::{FileType, OFlags, RenameFlags, XattrFlags};
 use rustix::io::{Errno, Result};
 
 use crate::wire::*;
@@ -216,7 +216,11 @@ impl Guest {
 
     pub(crate) fn link(&mut self, old: &str, new: &str) -> Result<u64> {
         let node = self.node(old)?;
-        self.make(LINK, new, body().u64(node))
+        self.link_node(node, new)
+    }
+
+    pub(crate) fn link_node(&mut self, node: u64, path: &str) -> Result<u64> {
+        self.make(LINK, path, body().u64(node))
     }
 
     pub(crate) fn symlink(&mut self, target: &str, path: &str) -> Result<u64> {
@@ -257,10 +261,47 @@ impl Guest {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
         let request = body().u32(flags.bits()).u32(libc::S_IFREG | mode).zeros(8);
         let reply = self.call_at(CREATE, path, request)?;
+        self.take_created(&reply)
+    }
+
+    pub(crate) fn tmpfile(&mut self, directory: &str, mode: u32) -> Result<Open> {
+        let (node, flags) = (self.node(directory)?, OFlags::RDWR | OFlags::TMPFILE);
+        let request = body().u32(flags.bits()).u32(libc::S_IFREG | mode).zeros(8);
+        let reply = self.call(TMPFILE, node, request.string("/"))?;
+        self.take_created(&reply)
+    }
+
+    fn take_created(&mut self, reply: &[u8]) -> Result<Open> {
         Ok(Open {
-            node: self.take_entry(&reply)?,
-            handle: u64_at(&reply, ENTRY_BYTES),
+            node: self.take_entry(reply)?,
+            handle: u64_at(reply, ENTRY_BYTES),
         })
+    }
+
+    /// Sets an extended attribute or, given no value, removes it.
+    pub(crate) fn change_xattr(
+        &mut self,
+        node: u64,
+        name: &str,
+        value: Option<(&[u8], XattrFlags)>,
+    ) -> Result<()> {
+        let Some((value, flags)) = value else {
+            return self.call(REMOVEXATTR, node, body().string(name)).map(drop);
+        };
+        let request = body().u32(value.len() as u32).u32(flags.bits());
+        self.call(SETXATTR, node, request.string(name).bytes(value))
+            .map(drop)
+    }
+
+    pub(crate) fn set_xattr(&mut self, node: u64, name: &str, value: &[u8]) -> Result<()> {
+        self.change_xattr(node, name, Some((value, XattrFlags::empty())))
+    }
+
+    pub(crate) fn xattrs(&mut self, node: u64) -> Result<BTreeMap<String, Vec<u8>>> {
+        let room = || body().u32(4096).u32(0);
+        let names = String::from_utf8(self.call(LISTXATTR, node, room())?).unwrap();
+        let get = |name: &str| Ok((name.into(), self.call(GETXATTR, node, room().string(name))?));
+        names.split_terminator('\0').map(get).collect()
     }
 
     pub(crate) fn open_node(&mut self, node: u64, flags: OFlags) -> Result<Open> {

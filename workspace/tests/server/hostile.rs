@@ -32,6 +32,12 @@ pub(crate) fn tour(guest: &mut Guest) -> Result<()> {
     guest.symlink("../../outside/file", "new/link")?;
     guest.readlink("new/link")?;
     guest.link("directory/file", "new/twin")?;
+    guest.set_xattr(file.node, "user.note", b"set")?;
+    guest.xattrs(file.node)?;
+    guest.change_xattr(file.node, "user.note", None)?;
+    guest.tmpfile("new", 0o600)?;
+    let unnamed = guest.tmpfile("new", 0o600)?;
+    guest.link_node(unnamed.node, "new/named")?;
     guest.chmod("new", 0o700)?;
     guest.set_modified("new/link", (1, 2))?;
     guest.rename_with("new/link", "directory/file", RenameFlags::EXCHANGE)?;
@@ -167,6 +173,8 @@ fn broken_requests_get_an_error_if_they_can_get_anything() {
     let mut reply = |request: &[u8], capacity| exchange(&mut guest.server, request, capacity);
     assert_eq!(reply(&lookup[..IN_HEADER_BYTES - 1], 4096), b"");
     assert_eq!(reply(&lookup, OUT_HEADER_BYTES - 1), b"");
+    let empty_answer = body().u32(99).u32(0).into_request(LISTXATTR, ROOT);
+    assert_eq!(reply(&empty_answer, 0), b"");
     assert_eq!(reply(&body().u64(9).into_request(FORGET, ROOT), 4096), b"");
     for refusal in [reply(&lookup[..lookup.len() - 1], 4096), reply(&lookup, 99)] {
         assert_eq!(u32_at(&refusal, 4).cast_signed(), -libc::EINVAL);

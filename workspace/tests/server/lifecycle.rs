@@ -1,6 +1,6 @@
 //! Mounting, binding, saving and restoring.
 
-use keiki_workspace::{Binding, Error, Mode, Server};
+use keiki_workspace::{Binding, Error, Masks, Mode, Server};
 use rustix::io::Errno;
 use serde_json::json;
 
@@ -59,6 +59,23 @@ fn an_unbound_root_is_empty_and_uncached_until_a_directory_is_bound() {
     guest.server.bind(rig.binding(Mode::Copy)).unwrap();
     assert_eq!(guest.list("").unwrap(), ["file"]);
     assert_eq!(timeouts(&mut guest), (1, 1));
+}
+
+#[test]
+fn attaching_only_asks_what_each_directory_is() {
+    let rig = Rig::new(&["directory/file", ".env"]);
+    for mode in MODES {
+        let binding = Binding {
+            mounts: vec![open_path(&rig.outside())],
+            masks: Masks::stock(),
+            ..rig.binding(mode)
+        };
+        let guest = confined(&[libc::SYS_newfstatat], || serve(binding));
+        assert_eq!(
+            guest.server.save().unwrap(),
+            Server::new(OWNER).save().unwrap()
+        );
+    }
 }
 
 #[test]

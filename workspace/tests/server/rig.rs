@@ -11,6 +11,7 @@ use keiki_workspace::{Binding, Limits, Mode, Owner, Server};
 use proptest::test_runner::{Config, RngSeed};
 use rustix::fs::OFlags;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tempfile::TempDir;
 
 use crate::guest::Guest;
@@ -80,6 +81,13 @@ impl Rig {
         Guest::new(server)
     }
 
+    /// Empties the scratch directory, as it is for a new monitor.
+    pub(crate) fn clear_scratch(&self) {
+        for entry in fs::read_dir(self.scratch()).unwrap() {
+            fs::remove_file(entry.unwrap().path()).unwrap();
+        }
+    }
+
     /// The contents of the layer's data files, in order.
     pub(crate) fn data_files(&self) -> Vec<String> {
         let paths = fs::read_dir(self.scratch())
@@ -89,6 +97,12 @@ impl Rig {
         contents.sort();
         contents
     }
+}
+
+pub(crate) fn serve(binding: Binding) -> Guest {
+    let mut server = Server::new(OWNER);
+    server.bind(binding).unwrap();
+    Guest::new(server)
 }
 
 pub(crate) fn open_path(path: &Path) -> OwnedFd {
@@ -105,6 +119,44 @@ pub(crate) fn drop_privileges() {
     let mut sets = capabilities(None).unwrap();
     sets.effective = CapabilitySet::empty();
     set_capabilities(None, sets).unwrap();
+}
+
+/// Does `work` on a thread that may make only these system calls, besides those of the allocator
+/// and of a debug build. Any other ends the whole test program with SIGSYS.
+pub(crate) fn confined<T: Send>(calls: &[libc::c_long], work: impl FnOnce() -> T + Send) -> T {
+    use libc::*;
+    let allocator = [
+        SYS_brk,
+        SYS_mmap,
+        SYS_mprotect,
+        SYS_mremap,
+        SYS_munmap,
+        SYS_madvise,
+    ];
+    let thread = [SYS_exit, SYS_futex, SYS_rt_sigprocmask, SYS_sigaltstack];
+    let compile = |calls: &[c_long], others, listed| {
+        let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
+        let architecture = std::env::consts::ARCH.try_into().unwrap();
+        BpfProgram::try_from(SeccompFilter::new(rules, others, listed, architecture).unwrap())
+    };
+    let calls = [calls, &allocator, &thread, &[SYS_fcntl, SYS_openat]].concat();
+    // glibc tries to read a file in `/proc` before it first shrinks a thread's heap.
+    let filters = [
+        compile(
+            &[SYS_openat],
+            SeccompAction::Allow,
+            SeccompAction::Errno(EACCES as u32),
+        ),
+        compile(&calls, SeccompAction::KillProcess, SeccompAction::Allow),
+    ]
+    .map(Result::unwrap);
+    let confined = || {
+        for filter in &filters {
+            seccompiler::apply_filter(filter).unwrap();
+        }
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(confined).join().unwrap())
 }
 
 /// Limits under which each use of a file closes the previous one's descriptor.
