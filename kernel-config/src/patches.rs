@@ -8,10 +8,12 @@ use keiki_toolchain::{IoContext, Job, Tool};
 use crate::Error;
 
 pub(crate) const PATCH: Tool = Tool::new("patch", "patch");
-pub(crate) const PATCHES: [&str; 3] = [
+pub(crate) const PATCHES: [&str; 5] = [
     include_str!("../patches/dax-reclaim.patch"),
     include_str!("../patches/fuse-expiry.patch"),
+    include_str!("../patches/fuse-last-entry.patch"),
     include_str!("../patches/no-padding.patch"),
+    include_str!("../patches/quiet-interrupts.patch"),
 ];
 
 pub(crate) fn apply(tree: &Path, job: &Job<'_>) -> Result<(), Error> {

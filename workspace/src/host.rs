@@ -24,7 +24,7 @@ const LISTING_BUFFER_BYTES: usize = 16 << 10;
 const VOLUME_SHIFT: u32 = 48;
 
 /// What tells one of the host's inodes from another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Identity {
     /// One directory may be both in the workspace and in a mount.
     volume: Volume,

@@ -13,8 +13,8 @@
 //! [`State`] is a saved server, from which the owner makes packs and a [`Review`].
 //!
 //! All that is remembered between requests is plain data (`inodes`, `handles`, `layer`), apart
-//! from a bounded set of `descriptors`. The tables are B-trees, which a guest cannot flood with
-//! colliding keys and which need no random seed.
+//! from a bounded set of `descriptors`. Tables whose keys a guest chooses are B-trees, which it
+//! cannot flood with collisions.
 
 #![forbid(unsafe_code)]
 

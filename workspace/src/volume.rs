@@ -18,7 +18,7 @@ pub fn mount_name(index: usize) -> Vec<u8> {
 }
 
 /// The workspace, or one of the mounts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Volume(pub(crate) u8);
 
 impl Volume {

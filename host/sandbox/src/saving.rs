@@ -270,8 +270,7 @@ impl Sandbox {
             ..self.origin.metadata.clone()
         };
         let mut layout: Layout = self.attachment.layout.clone();
-        layout.has_files = workspace.needs_data()
-            || keiki_workspace::Server::restore(workspace.clone())?.changes() > 0;
+        layout.has_files = workspace.needs_data() || workspace.has_files();
         Ok(Contents {
             state: machine,
             metadata: metadata.encode()?,

@@ -14,8 +14,13 @@ use crate::inodes::{NodeId, Place};
 
 /// The positions that `.` and `..` take before a listing's entries.
 const DOTS: usize = 2;
+/// The offset that follows the last entry. keiki's guest kernel asks for no more after it.
+const END: u64 = i64::MAX as u64;
 /// How far a mode's type bits are from those of a `d_type`.
 const KIND_SHIFT: u32 = 12;
+
+/// What Linux asks for at a time.
+const USUAL_PAGE_BYTES: usize = 4096;
 
 /// What a listing says about each entry.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,12 +54,10 @@ impl Exchange<'_> {
         if offset == 0 {
             self.server.handles.drop_listing(id);
         }
+        let max_bytes = (self.answer.room()).min(size.min(MAX_TRANSFER_BYTES) as usize);
         let mut page = Page {
-            bytes: Vec::new(),
-            max_bytes: self
-                .answer
-                .room()
-                .min(size.min(MAX_TRANSFER_BYTES) as usize),
+            bytes: Vec::with_capacity(max_bytes.min(USUAL_PAGE_BYTES)),
+            max_bytes,
             detail,
         };
         let mut position = usize::try_from(offset).map_err(|_| Errno::INVAL)?;
@@ -78,6 +81,10 @@ impl Server {
         let listing = self
             .handles
             .listing(id, |max_bytes| tree.list(parent, max_bytes))?;
+        let next = match (position as u64).saturating_add(1) {
+            next if next == (DOTS + listing.len()) as u64 => END,
+            next => next,
+        };
         let Some(index) = position.checked_sub(DOTS) else {
             let (name, node) = match position {
                 0 => (b".".as_slice(), parent),
@@ -87,7 +94,7 @@ impl Server {
             let fits = page.has_room(name);
             if fits {
                 page.push(
-                    position,
+                    next,
                     name,
                     number,
                     FileType::Directory,
@@ -118,7 +125,7 @@ impl Server {
                 Err(_) => {}
             }
         }
-        page.push(position, place.name.as_bytes(), number, kind, &entry);
+        page.push(next, place.name.as_bytes(), number, kind, &entry);
         Ok(true)
     }
 }
@@ -142,7 +149,7 @@ impl Page {
 
     fn push(
         &mut self,
-        position: usize,
+        next: u64,
         name: &[u8],
         number: InodeNumber,
         kind: FileType,
@@ -150,7 +157,7 @@ impl Page {
     ) {
         let dirent = Dirent {
             ino: number.0,
-            off: position as u64 + 1,
+            off: next,
             namelen: name.len() as u32,
             kind: match kind {
                 FileType::Unknown => libc::DT_UNKNOWN.into(),

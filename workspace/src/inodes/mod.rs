@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 
 pub(crate) use saved::SavedInode;
 
+use foldhash::HashMap;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
@@ -27,7 +28,7 @@ pub(crate) const MAX_SERIAL: u64 = 1 << 47;
 const VOLUME_SHIFT: u32 = 56;
 
 /// How the guest refers to an inode. Ids are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct NodeId(pub(crate) u64);
 
 impl NodeId {
@@ -152,8 +153,8 @@ impl Inode {
 
 #[derive(Debug)]
 pub(crate) struct Inodes {
-    table: BTreeMap<NodeId, Inode>,
-    by_identity: BTreeMap<Identity, NodeId>,
+    table: HashMap<NodeId, Inode>,
+    by_identity: HashMap<Identity, NodeId>,
     /// Where the inodes that await an identity were.
     awaited: BTreeMap<Place, NodeId>,
     /// Those of them that are hard-linked, and so may first be met under another name.
@@ -168,8 +169,8 @@ pub(crate) struct Inodes {
 impl Inodes {
     pub(crate) fn new(next: u64, limit: usize) -> Self {
         Self {
-            table: BTreeMap::from([(NodeId::ROOT, Inode::new(FileType::Directory))]),
-            by_identity: BTreeMap::new(),
+            table: HashMap::from_iter([(NodeId::ROOT, Inode::new(FileType::Directory))]),
+            by_identity: HashMap::default(),
             awaited: BTreeMap::new(),
             awaited_twins: Vec::new(),
             next,
@@ -208,6 +209,7 @@ impl Inodes {
         Ok(node)
     }
 
+    /// In no order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (NodeId, &Inode)> {
         self.table.iter().map(|(node, inode)| (*node, inode))
     }
@@ -258,10 +260,14 @@ impl Inodes {
                 node
             }
         };
-        self.get_mut(node)?.is_hard_linked = found.attributes.is_hard_linked();
-        if !self.get(node)?.places.contains(place) {
-            if !found.attributes.is_hard_linked() {
+        let inode = self.get_mut(node)?;
+        inode.is_hard_linked = found.attributes.is_hard_linked();
+        if !inode.places.contains(place) {
+            let has_moved = !inode.is_hard_linked && !inode.places.is_empty();
+            if inode.kind.is_dir() {
                 self.ensure_outside(place.parent, node)?;
+            }
+            if has_moved {
                 self.remove_places(node, |_| true);
             }
             self.add_place(node, place)?;

@@ -47,7 +47,9 @@ impl Inodes {
             is_hard_linked: inode.is_hard_linked,
             places: inode.places.clone(),
         };
-        inodes.map(save).collect()
+        let mut saved = Vec::from_iter(inodes.map(save));
+        saved.sort_unstable_by_key(|it| it.id);
+        saved
     }
 
     /// Fills a new table. It is for the caller to check that the places form no cycle.

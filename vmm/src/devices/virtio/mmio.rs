@@ -25,6 +25,7 @@ pub(crate) const QUEUE_NOTIFY: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
+/// By this, keiki's kernel knows that it need not ask vsock or virtio-fs why they interrupted it.
 const VENDOR: u32 = u32::from_le_bytes(*b"keik");
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
