@@ -20,8 +20,8 @@ const FSX_OPERATIONS: u32 = 2500;
 const MIN_PJDFSTEST_CASES: usize = 397;
 const EXPECTED_FAILURES: &str = include_str!("conformance/expected-failures.txt");
 
-/// Runs `suite` as root in a workspace that has a file `existing` of the host's.
-fn run(suite: &str, mode: WorkspaceMode, arguments: &str) -> Output {
+/// Runs a `script` that calls `suite`, as root, in a workspace that has a file `existing` of the host's.
+fn run(suite: &str, mode: WorkspaceMode, script: &str) -> Output {
     let directory = tempfile::tempdir().unwrap();
     let place = |name| directory.path().join(name);
     let program = repository().join("target/conformance/bin").join(suite);
@@ -37,15 +37,15 @@ fn run(suite: &str, mode: WorkspaceMode, arguments: &str) -> Output {
     (options.workspace, options.workspace_mode) = (Some(directory.path().into()), mode);
     let script = format!(
         "set -e; chmod 755 .; install suite config mount /tmp; ln -s mount /tmp/umount
-        PATH=$PATH:/tmp NO_COLOR=1 /tmp/suite {arguments}"
+        export PATH=$PATH:/tmp NO_COLOR=1; {script}"
     );
     let mut sandbox = warm().spawn(&options).unwrap();
     sandbox.run(&as_root(shell(&script))).unwrap()
 }
 
 fn fsx_is_clean(mode: WorkspaceMode) {
-    let arguments = format!("-f /tmp/config -P /tmp -S {FSX_SEED} -N {FSX_OPERATIONS} existing");
-    let output = succeeded(run("fsx", mode, &arguments));
+    let script = format!("suite -f /tmp/config -P /tmp -S {FSX_SEED} -N {FSX_OPERATIONS} existing");
+    let output = succeeded(run("fsx", mode, &script));
     assert_eq!(output.stdout.text(), "All operations completed A-OK!\n");
 }
 
@@ -96,7 +96,9 @@ impl<'a> Verdicts<'a> {
 }
 
 fn pjdfstest_fails_only_as_expected(mode: WorkspaceMode) {
-    let output = run("pjdfstest", mode, "-c /tmp/config -p /workspace");
+    let script = "sed s/false/true/ /tmp/config > /tmp/remounting
+        suite -c /tmp/remounting -p /workspace erofs; suite -c /tmp/config -p /workspace";
+    let output = run("pjdfstest", mode, script);
     let report = output.stdout.text();
     let Verdicts { passed, mut failed } = Verdicts::parse(&report);
     let summary = report.lines().last().unwrap_or_default();

@@ -57,7 +57,6 @@ pub(super) mod opcode {
 /// Features negotiated by `INIT`.
 pub(super) mod feature {
     pub(crate) const ASYNC_READ: u32 = 1 << 0;
-    pub(crate) const ATOMIC_O_TRUNC: u32 = 1 << 3;
     pub(crate) const BIG_WRITES: u32 = 1 << 5;
     pub(crate) const AUTO_INVAL_DATA: u32 = 1 << 12;
     pub(crate) const DO_READDIRPLUS: u32 = 1 << 13;

@@ -9,9 +9,9 @@ use crate::inodes::NodeId;
 /// The same in every mode, since they are agreed on in the template, before the mode is known.
 ///
 /// Writeback caching is left out because the guest would then ignore the host's sizes, and remote
-/// locks because virtio-fs cannot interrupt a request that waits for one.
+/// locks because virtio-fs cannot interrupt a request that waits for one. With atomic `O_TRUNC`, a
+/// running program would be emptied before the guest had refused that with `ETXTBSY`.
 const FEATURES: u32 = feature::ASYNC_READ
-    | feature::ATOMIC_O_TRUNC
     | feature::BIG_WRITES
     | feature::AUTO_INVAL_DATA
     | feature::DO_READDIRPLUS

@@ -37,7 +37,7 @@ fn init_takes_only_the_features_that_suit_every_mode() {
     let taken: Vec<_> = (0..32)
         .filter(|bit| u32_at(&reply, 12) >> bit & 1 == 1)
         .collect();
-    assert_eq!(taken, [0, 3, 5, 12, 13, 15, 18, 22, 28]);
+    assert_eq!(taken, [0, 5, 12, 13, 15, 18, 22, 28]);
     assert_eq!(
         (reply.len(), u32_at(&reply, 20), u32_at(&reply, 28)),
         (64, 1 << 20, 256)
