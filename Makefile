@@ -2,6 +2,7 @@
 # make demo     the same, then run a pandas job in a sandbox
 # make test     the same, then lint and every test
 # make lint     only the linters
+# make soak     5,000 sandboxes, while their processes are killed at random
 # make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
 
 PREFIX ?= /usr/local
@@ -13,7 +14,7 @@ BUILT := $(CARGO_TARGET_DIR)/x86_64-unknown-linux-gnu/release
 # Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-.PHONY: all programs demo test lint install
+.PHONY: all programs demo test lint soak install install-apparmor
 .NOTPARALLEL:
 
 all: programs
@@ -36,6 +37,9 @@ test: test-tools all lint
 lint: test-tools
 	@scripts/lint.sh
 
+soak: all
+	KEIKI_SOAK_CYCLES=5000 cargo test --release --locked --test soak
+
 .PHONY: test-tools
 test-tools:
 	@scripts/prepare-host.sh test
@@ -44,3 +48,9 @@ test-tools:
 # `sudo make install` installs what is built, and leaves no files of root's in the checkout.
 install: $(if $(SUDO_USER),,programs)
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS:%=target/release/%)
+
+# For hosts such as Ubuntu's, which let only a program with a profile use its own user namespace.
+install-apparmor:
+	install -d "$(DESTDIR)/etc/apparmor.d"
+	sed 's|/usr/local/bin/|$(PREFIX)/bin/|' deploy/apparmor/keiki-launcher >"$(DESTDIR)/etc/apparmor.d/keiki-launcher"
+	$(if $(DESTDIR),,apparmor_parser --replace /etc/apparmor.d/keiki-launcher)

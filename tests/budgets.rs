@@ -20,8 +20,9 @@ const PRIVATE_PAGES: u64 = 420;
 /// Without prefetch, there is one for each page that is touched.
 const UNAIDED_FAULTS: u64 = 2200;
 const FAULTS_AFTER_PRE_FAULTING: u64 = 120;
-const DEVICE_EXITS: u64 = 8;
-const DEVICE_EXITS_PER_CELL: u64 = 7;
+/// Doorbells are taken inside KVM, and the guest asks no device why it was interrupted.
+const DEVICE_EXITS: u64 = 0;
+const DEVICE_EXITS_PER_CELL: u64 = 0;
 
 fn after_the_job(sandbox: &mut Sandbox) -> Statistics {
     succeeded(sandbox.run(&Job::code(JOB)).unwrap());

@@ -5,7 +5,8 @@ use std::time::Duration;
 use keiki_sandbox::{Captured, Error, Event, Job, Reason};
 
 use crate::fixture::{
-    as_root, pattern, sandbox, sh, shell, start_until_ready, succeeded, with_input,
+    CRASH_THE_KERNEL, as_root, pattern, sandbox, sh, shell, start_until_ready, succeeded,
+    with_input,
 };
 
 crate::tests![
@@ -198,15 +199,8 @@ fn hundreds_of_orphans_leave_no_zombie() {
 }
 
 fn a_panic_is_reported_with_the_console() {
-    // The kernel panics when init dies, and only a fault of its own making can kill init.
-    let crash = "import os
-maps = [line.split() for line in open('/proc/1/maps')]
-with open('/proc/1/mem', 'wb', buffering=0) as memory:
-    start, end = (int(n, 16) for n in next(m[0] for m in maps if 'x' in m[1] and m[-1] == '/init').split('-'))
-    memory.seek(start)
-    memory.write(b'\\xf4' * (end - start))";
     let error = sandbox()
-        .run(&as_root(Job::command(["python3", "-c", crash])))
+        .run(&as_root(Job::command(["python3", "-c", CRASH_THE_KERNEL])))
         .unwrap_err();
     assert!(matches!(error, Error::Crashed { .. }), "{error}");
     assert!(error.to_string().contains("Kernel panic"), "{error}");

@@ -12,12 +12,22 @@ use tempfile::TempDir;
 pub(crate) const ESCAPE_THE_FREEZER: &str = "import os, subprocess
 subprocess.run(['sudo', 'sh', '-c', f'echo {os.getpid()} > /sys/fs/cgroup/cgroup.procs'], check=True)";
 
+/// Python for root. The kernel panics when init dies, and only a fault of its own making can kill init.
+pub(crate) const CRASH_THE_KERNEL: &str = "import os
+maps = [line.split() for line in open('/proc/1/maps')]
+with open('/proc/1/mem', 'wb', buffering=0) as memory:
+    start, end = (int(n, 16) for n in next(m[0] for m in maps if 'x' in m[1] and m[-1] == '/init').split('-'))
+    memory.seek(start)
+    memory.write(b'\\xf4' * (end - start))";
+
 pub(crate) fn home() -> Home {
     Home::from_env().unwrap()
 }
 
+/// The stock template, unless a test that runs others names another in `KEIKI_TEST_TEMPLATE`.
 pub(crate) fn python() -> Template {
-    Template::open_or_build(&home(), "python", &Build::unattended()).unwrap()
+    let name = std::env::var("KEIKI_TEST_TEMPLATE").unwrap_or("python".into());
+    Template::open_or_build(&home(), &name, &Build::unattended()).unwrap()
 }
 
 pub(crate) fn warm() -> &'static Snapshot {
@@ -35,7 +45,7 @@ pub(crate) fn hot() -> &'static Snapshot {
     &HOT
 }
 
-fn load() -> Snapshot {
+pub(crate) fn load() -> Snapshot {
     python()
         .warm(&python().machine(), &Build::unattended())
         .unwrap()
@@ -59,6 +69,20 @@ pub(crate) fn bare() -> (TempDir, Template) {
     recipe.memory_bytes = 128 << 20;
     let template = Template::build(&own, "bare", &recipe, &Build::unattended()).unwrap();
     template.store().unwrap();
+    (directory, template)
+}
+
+/// The same, with the template warm already.
+pub(crate) fn warm_and_bare() -> (TempDir, Template) {
+    static FIRST: LazyLock<TempDir> = LazyLock::new(|| {
+        let (directory, template) = bare();
+        let warm = template.warm(&template.machine(), &Build::unattended());
+        warm.map(|_| directory).unwrap()
+    });
+    let (directory, template) = bare();
+    let mut copy = std::process::Command::new("cp");
+    copy.arg("-al").arg(FIRST.path().join("warm"));
+    assert!(copy.arg(directory.path()).status().unwrap().success());
     (directory, template)
 }
 

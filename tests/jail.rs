@@ -1,20 +1,24 @@
-//! A live monitor, seen from outside.
+//! A live monitor, seen from outside and from within.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use keiki_sandbox::{Gap, Options, Pool};
+use keiki_sandbox::{Gap, Job, Options, Pool, Sandbox, WorkspaceMode};
+use rustix::io::Errno;
 use rustix::process::{Pid, geteuid};
 
-use crate::fixture::{bare, home, sh, warm};
+use crate::fixture::{bare, home, sandbox, sh, warm};
+use crate::intruder::Intruder;
 use crate::program::{KEIKI, assert_refused, descendants, keiki, spawn_until_ready, whole_summary};
+use crate::project::{attach, options, project};
 
 crate::tests![
-    a_cold_monitor_is_jailed,
-    a_pooled_monitor_is_jailed,
-    an_ordinary_users_monitor_is_jailed,
+    our_cold_monitor_is_jailed,
+    our_pooled_monitor_is_jailed,
+    an_ordinary_users_monitors_are_jailed,
+    a_forbidden_call_ends_a_monitor_and_is_named,
     a_missing_layer_is_named_with_its_fix,
     a_cgroup_that_cannot_hold_the_limits_is_refused,
 ];
@@ -129,25 +133,87 @@ fn assert_jailed(pid: i32, user: u32, gaps: &[Gap]) {
     }
 }
 
-fn assert_ours_is_jailed(start: impl FnOnce(&Options) -> keiki_sandbox::Sandbox) {
-    let project = tempfile::tempdir().unwrap();
-    let mut options = Options::default();
-    options.workspace = Some(project.path().into());
-    let mut sandbox = start(&options);
-    sh(&mut sandbox, "ls /workspace");
+/// Tries, as the monitor's own threads, to reach what lies beside its workspace and its `neighbour`.
+fn assert_nothing_else_is_in_reach(pid: i32, parent: &Path, neighbour: i32) {
+    let descriptors = Monitor(format!("/proc/{pid}").into()).entries("fd");
+    let number = |path: &PathBuf| path.file_name()?.to_str()?.parse::<i32>().ok();
+    let directories = descriptors.iter().filter(|it| it.is_dir());
+    let directories = Vec::from_iter(directories.filter_map(number));
+    let mut paths = Vec::from(["beside", "theirs/fixture"].map(|it| format!("../{it}")));
+    paths.extend(["beside", "theirs/fixture"].map(|it| format!("{}/{it}", parent.display())));
+    paths.extend(["mem", "root", "fd/0"].map(|it| format!("/proc/{neighbour}/{it}")));
+    for entry in fs::read_dir(home().scratch()).unwrap() {
+        paths.push(format!("../{}", entry.unwrap().file_name().display()));
+    }
+
+    let server = Intruder::enter(pid, "workspace");
+    let opens = |path: &str, flags| {
+        let bases = directories.iter().chain(&[libc::AT_FDCWD]);
+        (bases.filter(|base| server.open(**base, path, flags).is_ok())).count()
+    };
+    assert_eq!(opens("fixture", libc::O_RDONLY), 1, "its own is in reach");
+    assert_eq!(opens("fixture", libc::O_WRONLY), 0, "a copy's is writable");
+    for path in paths {
+        assert_eq!(opens(&path, libc::O_PATH), 0, "{path} is in reach");
+    }
+    drop(server);
+
+    // This is the only call by which any of its threads can name a process.
+    let main = Intruder::enter(pid, "keiki-launcher");
+    let kick = [neighbour as u64, neighbour as u64, libc::SIGUSR1 as u64, 0];
+    assert_eq!(main.call(libc::SYS_tgkill, kick), Err(Errno::SRCH));
+}
+
+fn assert_ours_is_jailed(start: impl FnOnce(&Options) -> Sandbox) {
+    let parent = project(&[
+        ("ours/fixture", "ours"),
+        ("theirs/fixture", "theirs"),
+        ("beside", ""),
+    ]);
+    let mut neighbour = attach(&parent.path().join("theirs"), WorkspaceMode::Copy);
+    let mut sandbox = start(&options(&parent.path().join("ours"), WorkspaceMode::Copy));
+    assert_eq!(sh(&mut sandbox, "cat fixture"), "ours");
+    assert_eq!(sh(&mut neighbour, "echo > new; cat fixture"), "theirs");
     let user = if geteuid().is_root() {
         NOBODY
     } else {
         geteuid().as_raw()
     };
-    assert_jailed(sandbox.pid(), user, warm().jail_gaps());
+    let gaps = warm().jail_gaps();
+    assert_jailed(sandbox.pid(), user, gaps);
+    match gaps.iter().find(|gap| gap.layer.contains("namespaces")) {
+        Some(gap) => eprintln!("not checked from within: {}", gap.layer),
+        None => assert_nothing_else_is_in_reach(sandbox.pid(), parent.path(), neighbour.pid()),
+    }
+    assert_eq!(sh(&mut sandbox, "cat fixture"), "ours");
+    assert_eq!(sh(&mut neighbour, "cat fixture"), "theirs");
 }
 
-fn a_cold_monitor_is_jailed() {
+fn a_forbidden_call_ends_a_monitor_and_is_named() {
+    for (thread, words) in [
+        ("keiki-launcher", "main"),
+        ("workspace", "workspace"),
+        ("vcpu0", "vCPU"),
+    ] {
+        let mut sandbox = sandbox();
+        sh(&mut sandbox, "true");
+        let exits = crate::program::Exits::new(Pid::from_raw(sandbox.pid()));
+        Intruder::enter(sandbox.pid(), thread).leave_with(libc::SYS_socket);
+        exits.wait();
+        let error = sandbox
+            .run(&Job::command(["true"]))
+            .unwrap_err()
+            .to_string();
+        let expected = format!("its {words} thread made the forbidden system call 41");
+        assert!(error.contains(&expected), "{error}");
+    }
+}
+
+fn our_cold_monitor_is_jailed() {
     assert_ours_is_jailed(|options| warm().spawn(options).unwrap());
 }
 
-fn a_pooled_monitor_is_jailed() {
+fn our_pooled_monitor_is_jailed() {
     let pool = Pool::new(crate::fixture::hot().clone(), 1).unwrap();
     pool.wait_until_full().unwrap();
     assert_ours_is_jailed(|options| pool.claim(options).unwrap());
@@ -155,30 +221,48 @@ fn a_pooled_monitor_is_jailed() {
 
 /// Root lends a user the programs, the cache and a cgroup, as a login session would.
 const AS_A_USER: &str = r#"set -e
-    rm "$KEIKI_HOME/cache"; mkdir "$KEIKI_HOME/cache" "$KEIKI_HOME/bin"
+    [ ! -L "$KEIKI_HOME/cache" ] || rm "$KEIKI_HOME/cache"
+    mkdir -p "$KEIKI_HOME/cache" "$KEIKI_HOME/bin"
     chown -R 4242 "$KEIKI_HOME" "$PWD"
-    mount --bind "$CACHE" "$KEIKI_HOME/cache"; mount --bind "${1%/*}" "$KEIKI_HOME/bin"
+    mount --bind "$CACHE" "$KEIKI_HOME/cache"; mount --bind "$PROGRAMS" "$KEIKI_HOME/bin"
     mkdir -p "$SESSION/shell"; echo '+cpu +memory +pids' > "$SESSION/cgroup.subtree_control"
     chown -R 4242 "$SESSION"; echo $$ > "$SESSION/shell/cgroup.procs"
-    shift; TMPDIR="$KEIKI_HOME" exec setpriv --reuid 4242 --regid "$(stat -c %g /dev/kvm)" \
-        --clear-groups "$KEIKI_HOME/bin/keiki" "$@""#;
+    program="$KEIKI_HOME/bin${1#"$PROGRAMS"}"; shift
+    TMPDIR="$KEIKI_HOME" exec setpriv --reuid 4242 --regid "$(stat -c %g /dev/kvm)" \
+        --clear-groups "$program" "$@""#;
 
-fn an_ordinary_users_monitor_is_jailed() {
+fn an_ordinary_users_monitors_are_jailed() {
     let ((own, _), project) = (bare(), tempfile::tempdir().unwrap());
     let session = PathBuf::from(format!("/sys/fs/cgroup/keiki-test-{}", std::process::id()));
-    let (mut command, user) = match geteuid().as_raw() {
-        0 => (Command::new("unshare"), 4242),
-        user => (Command::new(KEIKI), user),
+    let user = if geteuid().is_root() {
+        4242
+    } else {
+        geteuid().as_raw()
     };
-    if geteuid().is_root() {
-        command.args(["--mount", "sh", "-c", AS_A_USER, "sh", KEIKI]);
-        command
+    let as_a_user = |program: &Path| {
+        let mut command = Command::new(program);
+        if geteuid().is_root() {
+            command = Command::new("unshare");
+            (command
+                .args(["--mount", "sh", "-c", AS_A_USER, "sh"])
+                .arg(program))
+            .env("PROGRAMS", Path::new(KEIKI).parent().unwrap())
             .env("CACHE", home().cache())
             .env("SESSION", &session);
-    }
-    command
-        .env("KEIKI_HOME", own.path())
-        .current_dir(project.path());
+        }
+        (command.env("KEIKI_HOME", own.path())).current_dir(project.path());
+        command
+    };
+
+    let mut tests = as_a_user(&std::env::current_exe().unwrap());
+    let output = (tests.arg("jail::our_").env("KEIKI_TEST_TEMPLATE", "bare")).output();
+    let (status, stdout, stderr) = whole_summary(output.unwrap());
+    assert!(
+        status == Some(0) && stdout.contains("2 passed"),
+        "{stdout}{stderr}"
+    );
+
+    let mut command = as_a_user(KEIKI.as_ref());
     command.args([
         "run",
         "--template",

@@ -18,9 +18,11 @@ mod command_line;
 mod conformance;
 mod control;
 mod exec;
+mod exhaustion;
 mod firecracker;
 mod fixture;
 mod forks;
+mod intruder;
 mod jail;
 mod machines;
 mod patches;
@@ -53,7 +55,9 @@ fn main() -> ExitCode {
     if !arguments.list {
         // Building needs this machine's tools and network, so it comes first.
         fixture::python();
-        firecracker::debian::files();
+        if !keiki_emulator::is_inside() {
+            firecracker::debian::files();
+        }
         let choice = std::env::var("KEIKI_HOST").map_or(Choice::Auto, |it| it.parse().unwrap());
         if choose(choice).unwrap() != Placement::Here {
             return in_emulated_host(std::env::args_os().skip(1)).into();
@@ -68,6 +72,7 @@ fn main() -> ExitCode {
         conformance::TESTS,
         control::TESTS,
         exec::TESTS,
+        exhaustion::TESTS,
         forks::TESTS,
         jail::TESTS,
         machines::TESTS,

@@ -16,6 +16,7 @@ crate::tests![
     an_empty_pool_gives_a_cold_clone,
     a_clone_that_died_waiting_is_passed_over,
     a_bad_workspace_costs_the_pool_nothing,
+    sandboxes_outlive_their_thread_and_their_launcher,
 ];
 
 fn full(size: usize) -> Pool {
@@ -93,4 +94,25 @@ fn a_bad_workspace_costs_the_pool_nothing() {
     let refusal = pool.claim(&options).err().unwrap();
     assert!(refusal.to_string().contains("missing"), "{refusal}");
     assert_eq!(pool.ready(), waiting);
+}
+
+fn sandboxes_outlive_their_thread_and_their_launcher() {
+    let retired = std::thread::spawn(|| {
+        let snapshot = crate::fixture::load();
+        let pool = Pool::new(snapshot.clone(), 1).unwrap();
+        pool.wait_until_full().unwrap();
+        (crate::fixture::spawn(&snapshot), snapshot, pool)
+    });
+    let (mut idle, snapshot, pool) = retired.join().unwrap();
+    assert_eq!(eval(&mut idle, "kept = 42; kept"), "42");
+
+    let launcher = crate::program::parent(idle.pid());
+    let exits = Exits::new([launcher]);
+    kill_process(launcher, Signal::KILL).unwrap();
+    exits.wait();
+    assert_eq!(eval(&mut idle, "kept"), "42");
+    let mut claimed = pool.claim(&Options::default()).unwrap();
+    assert_eq!(eval(&mut claimed, "6 * 7"), "42");
+    pool.wait_until_full().unwrap();
+    assert_eq!(eval(&mut crate::fixture::spawn(&snapshot), "6 * 7"), "42");
 }

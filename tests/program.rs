@@ -90,6 +90,12 @@ pub(crate) fn descendants(pid: Pid) -> Vec<Pid> {
         .collect()
 }
 
+pub(crate) fn parent(pid: i32) -> Pid {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find_map(|it| it.strip_prefix("PPid:"));
+    Pid::from_raw(line.unwrap().trim().parse().unwrap()).unwrap()
+}
+
 /// Processes whose exits can be waited for.
 pub(crate) struct Exits(Vec<OwnedFd>);
 

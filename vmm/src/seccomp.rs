@@ -138,6 +138,11 @@ const FS: &[Allow] = &[
     Any(SYS_pwritev),
 ];
 
+fn fs_calls() -> Vec<Allow> {
+    let server = keiki_workspace::SYSCALLS.iter().chain(&landlock::SYSCALLS);
+    FS.iter().copied().chain(server.copied().map(Any)).collect()
+}
+
 /// The compiled filters, which the launcher makes once. An empty one is not installed.
 #[derive(Default)]
 pub(crate) struct Filters {
@@ -159,9 +164,6 @@ impl Filters {
     pub(crate) fn compile_with(more: fn(Role) -> &'static [Allow]) -> Result<Self> {
         // rustix finds the vDSO at its first use, with a call that no filter allows.
         let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-        let server =
-            (keiki_workspace::SYSCALLS.iter().chain(&landlock::SYSCALLS)).map(|call| Any(*call));
-        let fs: Vec<_> = FS.iter().copied().chain(server).collect();
         let compile = |role, own: &[Allow]| match [own, more(role)].concat() {
             none if none.is_empty() => Ok(BpfProgram::new()),
             own => compile(&own).context("compile a seccomp filter"),
@@ -169,7 +171,7 @@ impl Filters {
         Ok(Self {
             main: compile(Role::Main, MAIN)?,
             vcpu: compile(Role::Vcpu, VCPU)?,
-            fs: compile(Role::Fs, &fs)?,
+            fs: compile(Role::Fs, &fs_calls())?,
             api: compile(Role::Api, &[])?,
         })
     }
@@ -220,6 +222,7 @@ fn compile(own: &[Allow]) -> std::result::Result<BpfProgram, BackendError> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
     use std::os::unix::process::ExitStatusExt;
     use std::process::Command;
 
@@ -280,6 +283,25 @@ mod tests {
             "workspace thread made the forbidden system call 16",
         ),
     ];
+
+    #[test]
+    fn the_manual_lists_as_many_calls_as_each_thread_has() {
+        let manual = include_str!("../../docs/security.md");
+        let row = |name| manual.lines().find(|it| it.starts_with(name)).unwrap();
+        let listed = |name| row(name).matches('`').count() / 2;
+        let fs = fs_calls();
+        // The last column is Firecracker's count for its monitor and vCPU threads.
+        for (name, own, peers) in [
+            ("| Main |", [MAIN, SANDBOX_MAIN].concat(), 50),
+            ("| Workspace |", fs, 50),
+            ("| vCPU |", VCPU.to_vec(), 27),
+        ] {
+            let call = |(Any(call) | OneOf(call, ..) | Clear(call, ..)): &Allow| *call;
+            let count = BTreeSet::from_iter(EVERY_THREAD.iter().chain(&own).map(call)).len();
+            assert_eq!(listed("| Every one |") + listed(name), count, "{name}");
+            assert!(row(name).contains(&format!("| {count} |")) && count < peers);
+        }
+    }
 
     /// Runs itself once for each case, and in that process makes the call.
     #[test]

@@ -15,8 +15,8 @@ use keiki_workspace::Owner;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::metadata::Metadata;
+use crate::origin::Origin;
 use crate::session::{Answer, Session};
-use crate::snapshot::Origin;
 use crate::{Build, Error, Machine, Result, Sandbox, Template, find_launcher};
 
 const INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));

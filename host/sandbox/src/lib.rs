@@ -34,6 +34,7 @@ mod layout;
 mod machine;
 mod metadata;
 mod options;
+mod origin;
 mod output;
 mod peer;
 mod pool;

@@ -12,9 +12,9 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::attachment::Attachment;
 use crate::layout::Layout;
+use crate::origin::Origin;
 use crate::output::Collector;
 use crate::session::{Answer, Broken, Session, Turn};
-use crate::snapshot::Origin;
 use crate::{Error, Event, Job, Output, Program, Result};
 
 /// How long a guest may take to mount its directories.

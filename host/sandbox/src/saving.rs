@@ -14,9 +14,9 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
 use crate::layout::Layout;
 use crate::metadata::{Metadata, Surroundings};
+use crate::origin::Taking;
 use crate::served::{self, Served};
 use crate::session::{Answer, Session};
-use crate::snapshot::Taking;
 use crate::{Error, Options, Result, Sandbox, Snapshot, WorkspaceMode};
 
 /// How long a guest may take to freeze.

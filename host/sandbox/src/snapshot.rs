@@ -3,108 +3,22 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use keiki_snapshot::{Contents, Stack};
-use keiki_vmm::{Failure, Gap, Launcher, Source, SpawnOptions};
+use keiki_vmm::{Gap, SpawnOptions};
 
 use crate::attachment::Attachment;
-use crate::metadata::{Metadata, Surroundings};
+use crate::metadata::Surroundings;
+use crate::origin::{Origin, Taking};
 use crate::session::Session;
-use crate::warm::discard;
-use crate::{Error, Home, Job, Options, Result, Sandbox, find_launcher, served};
+use crate::{Error, Home, Job, Options, Result, Sandbox, served};
 
 /// Enough for a crowded, emulated host.
 const REHEARSAL_TIME: Duration = Duration::from_secs(120);
 
-/// What sandboxes come from, which lives as long as any of them.
-pub(crate) struct Origin {
-    /// A snapshot that is only rolled back to needs none.
-    launcher: OnceLock<Launcher>,
-    pub(crate) home: Home,
-    pub(crate) metadata: Metadata,
-    pub(crate) surroundings: Surroundings,
-    /// It is empty if the machines boot.
-    pub(crate) snapshot: keiki_snapshot::Snapshot,
-    /// For a snapshot in memory, the directories of the sandbox that it was taken of.
-    attachment: Option<Arc<Attachment>>,
-    pub(crate) taking: Option<Taking>,
-    /// Whether it is a warm snapshot, which can be made again.
-    is_cache: bool,
-}
-
-/// What only the sandbox that took a snapshot knows of it.
-#[derive(Clone, Copy)]
-pub(crate) struct Taking {
-    pub(crate) pause: Duration,
-    /// How often that sandbox had moved to other layers before.
-    pub(crate) remaps: u64,
-}
-
-impl Origin {
-    fn new(home: &Home, metadata: Metadata, snapshot: keiki_snapshot::Snapshot) -> Self {
-        Self {
-            launcher: OnceLock::new(),
-            home: home.clone(),
-            metadata,
-            surroundings: Surroundings::default(),
-            snapshot,
-            attachment: None,
-            taking: None,
-            is_cache: false,
-        }
-    }
-
-    /// For a `launcher` that boots machines with so many `pages` of RAM.
-    pub(crate) fn booting(
-        home: &Home,
-        metadata: Metadata,
-        pages: usize,
-        launcher: Launcher,
-    ) -> Self {
-        let nothing = keiki_snapshot::Snapshot {
-            directory: None,
-            contents: Contents::default(),
-            memory: Stack::zeroed(pages),
-            packs: Vec::new(),
-        };
-        Self {
-            launcher: launcher.into(),
-            ..Self::new(home, metadata, nothing)
-        }
-    }
-
-    fn decode(home: &Home, snapshot: keiki_snapshot::Snapshot) -> Result<Self> {
-        let metadata = Metadata::decode(&snapshot.contents.metadata)?;
-        Ok(Self {
-            surroundings: Surroundings::decode(&snapshot.contents.workspace)?,
-            ..Self::new(home, metadata, snapshot)
-        })
-    }
-
-    pub(crate) fn launcher(&self) -> Result<&Launcher> {
-        if let Some(launcher) = self.launcher.get() {
-            return Ok(launcher);
-        }
-        let (image, source) = (
-            self.metadata.root.open_image(&self.home)?,
-            Source::Snapshot(&self.snapshot),
-        );
-        let launcher = Launcher::start(&find_launcher()?, self.home.place(), &image, source)?;
-        Ok(self.launcher.get_or_init(|| launcher))
-    }
-
-    /// Explains why a machine has gone. Some mismatches with the host show only in a monitor.
-    pub(crate) fn explain(&self, failure: Failure) -> Error {
-        match (Error::from(failure), &self.snapshot.directory) {
-            (error @ Error::Unrestorable(_), Some(path)) if self.is_cache => discard(path, error),
-            (error, _) => error,
-        }
-    }
-}
-
-/// A saved machine, on disk or in memory. Copies of this handle share one launcher process.
+/// A saved machine, on disk or in memory. Copies of this handle share one launcher process, which
+/// is replaced if it is killed.
 #[derive(Clone)]
 pub struct Snapshot(pub(crate) Arc<Origin>);
 
@@ -115,9 +29,10 @@ impl Snapshot {
     }
 
     pub(crate) fn load(home: &Home, directory: &Path, is_cache: bool) -> Result<Self> {
-        let origin = Origin::decode(home, keiki_snapshot::Snapshot::open(directory)?)?;
+        let mut origin = Origin::decode(home, keiki_snapshot::Snapshot::open(directory)?)?;
+        origin.is_cache = is_cache;
         origin.launcher()?;
-        Ok(Self(Arc::new(Origin { is_cache, ..origin })))
+        Ok(Self(Arc::new(origin)))
     }
 
     /// One that has just been taken of a sandbox.
@@ -127,11 +42,9 @@ impl Snapshot {
         attachment: Option<Arc<Attachment>>,
         taking: Taking,
     ) -> Result<Self> {
-        Ok(Self(Arc::new(Origin {
-            attachment,
-            taking: Some(taking),
-            ..Origin::decode(home, snapshot)?
-        })))
+        let mut origin = Origin::decode(home, snapshot)?;
+        (origin.attachment, origin.taking) = (attachment, Some(taking));
+        Ok(Self(Arc::new(origin)))
     }
 
     /// Where it is stored. That is an empty path for one in memory.
@@ -150,7 +63,7 @@ impl Snapshot {
 
     /// The layers of the jail that this host cannot provide.
     pub fn jail_gaps(&self) -> &[Gap] {
-        self.0.launcher.get().map_or(&[], Launcher::gaps)
+        self.0.gaps()
     }
 
     /// Makes its later clones quicker to start and to end, for a program that will make many.
@@ -159,7 +72,7 @@ impl Snapshot {
     /// take up to 256 MiB for as long as the snapshot is loaded; that needs Linux 6.1. And
     /// between clones, the launcher copies the pages that the next one will write.
     pub fn keep_hot(&self) -> Result<()> {
-        Ok(self.0.launcher()?.keep_hot()?)
+        self.0.keep_hot()
     }
 
     /// The throwaway cell that stands for any first cell.
@@ -244,11 +157,14 @@ impl Snapshot {
         options: SpawnOptions<'_>,
         attachment: Arc<Attachment>,
     ) -> Result<Sandbox> {
-        let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
-        let kept_connection = Some(far.as_fd());
-        let monitor = self.0.launcher()?.spawn(SpawnOptions {
-            kept_connection,
-            ..options
+        let (monitor, near) = self.0.with_launcher(|launcher| {
+            let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
+            let kept_connection = Some(far.as_fd());
+            let options = SpawnOptions {
+                kept_connection,
+                ..options
+            };
+            Ok((launcher.spawn(options)?, near))
         })?;
         Sandbox::new(monitor, Session::new(near), self.0.clone(), attachment)
     }

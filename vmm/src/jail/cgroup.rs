@@ -9,7 +9,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, Dir, Mode, OFlags, access, mkdirat, openat, unlinkat};
+use rustix::fs::{
+    Access, AtFlags, Dir, FlockOperation, Mode, OFlags, access, flock, mkdirat, openat, unlinkat,
+};
 
 use super::Gap;
 use crate::error::{Error, Result};
@@ -17,6 +19,7 @@ use crate::error::{Error, Result};
 const MOUNT: &str = "/sys/fs/cgroup";
 const PREFIX: &str = "keiki-";
 const CONTROLLERS: [&str; 3] = ["memory", "pids", "cpu"];
+const SWAP_LIMIT: &str = "memory.swap.max";
 const MAX_SPARES: usize = 16;
 /// For the monitor itself, and the page cache through which it serves the workspace.
 const SPARE_BYTES: usize = 128 << 20;
@@ -95,12 +98,11 @@ impl Cgroups {
             ));
         }
         let parent = rustix::fs::open(&path, DIRECTORY, Mode::empty()).ok();
+        let limits = (offered.iter()).map(|it| (format!("{it}.max"), size.limit(it)));
+        let swap = (offered.contains(&"memory")).then(|| (SWAP_LIMIT.into(), size.limit("memory")));
         Ok(parent.filter(|_| !offered.is_empty()).map(|parent| Self {
             parent,
-            limits: offered
-                .iter()
-                .map(|it| (format!("{it}.max"), size.limit(it)))
-                .collect(),
+            limits: limits.chain(swap).collect(),
             spares: Vec::new(),
         }))
     }
@@ -109,7 +111,7 @@ impl Cgroups {
     pub(super) fn take(&mut self, suffix: &str) -> io::Result<(String, OwnedFd)> {
         while let Some(name) = self.spares.pop() {
             // Another launcher's sweep may have taken it.
-            if let Ok(directory) = openat(&self.parent, &name, DIRECTORY, Mode::empty()) {
+            if let Ok(directory) = self.lock(&name) {
                 return Ok((name, directory));
             }
         }
@@ -119,16 +121,22 @@ impl Cgroups {
         Ok((name, directory))
     }
 
-    fn limit(&self, name: &str) -> io::Result<OwnedFd> {
+    /// No sweep removes the cgroup while this descriptor is open.
+    fn lock(&self, name: &str) -> io::Result<OwnedFd> {
         let directory = openat(&self.parent, name, DIRECTORY, Mode::empty())?;
-        for (file, value) in &self.limits {
-            let file = openat(
-                &directory,
-                file,
-                OFlags::WRONLY | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?;
-            rustix::io::write(file, value.as_bytes())?;
+        flock(&directory, FlockOperation::NonBlockingLockExclusive)?;
+        Ok(directory)
+    }
+
+    fn limit(&self, name: &str) -> io::Result<OwnedFd> {
+        let directory = self.lock(name)?;
+        for (name, value) in &self.limits {
+            let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+            match openat(&directory, name, flags, Mode::empty()) {
+                // The kernel has no swap, or does not account for it.
+                Err(rustix::io::Errno::NOENT) if name == SWAP_LIMIT => {}
+                file => _ = rustix::io::write(file?, value.as_bytes())?,
+            }
         }
         Ok(directory)
     }
@@ -145,16 +153,17 @@ impl Cgroups {
         let _ = unlinkat(&self.parent, name, AtFlags::REMOVEDIR);
     }
 
-    /// Removes the spares and, if a launcher has been killed, every other empty cgroup of keiki's.
-    pub(super) fn finish(self, sweep: bool) {
-        self.spares.iter().for_each(|name| self.remove(name));
-        let entries = sweep.then(|| Dir::read_from(&self.parent).ok()).flatten();
+    /// Removes every cgroup of keiki's that is empty and not about to get a monitor.
+    pub(super) fn sweep(&self) {
+        let entries = Dir::read_from(&self.parent).ok();
         for entry in entries.into_iter().flatten().flatten() {
             let name = entry.file_name().to_str().unwrap_or_default();
             let suffix = name
                 .strip_prefix(PREFIX)
                 .filter(|suffix| suffix.len() == 16);
-            if suffix.is_some_and(|suffix| u64::from_str_radix(suffix, 16).is_ok()) {
+            if suffix.is_some_and(|suffix| u64::from_str_radix(suffix, 16).is_ok())
+                && let Ok(_locked) = self.lock(name)
+            {
                 self.remove(name);
             }
         }

@@ -28,6 +28,8 @@ use crate::error::{Context, Result};
 
 /// Room for the workspace's cache of descriptors and for every vsock connection.
 const MAX_OPEN_FILES: u64 = 4096;
+/// A launcher that stays for long sweeps up after killed ones each time that so many have exited.
+const MONITORS_PER_SWEEP: u64 = 256;
 
 /// A layer of the jail that this host cannot provide.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +71,7 @@ pub(crate) struct Jail {
     proc: OwnedFd,
     /// Some kernels forget these when a child is born in another cgroup.
     cpus: Option<CpuSet>,
+    released: u64,
 }
 
 /// What the launcher has to clean up when a monitor has exited.
@@ -136,6 +139,7 @@ impl Jail {
             cgroups,
             proc,
             cpus: sched_getaffinity(None).ok(),
+            released: 0,
         })
     }
 
@@ -188,7 +192,7 @@ impl Jail {
                 }
             }
         };
-        // Until it has a process, a cgroup can be lost to another launcher's sweep.
+        // Until it is locked, a cgroup can be lost to another launcher's sweep.
         attempt().or_else(|_| attempt()).or_else(|_| attempt())
     }
 
@@ -221,14 +225,16 @@ impl Jail {
         if let Some((cgroups, name)) = self.cgroups.as_mut().zip(cell.cgroup) {
             cgroups.give_back(name);
         }
+        self.released += 1;
+        if self.released.is_multiple_of(MONITORS_PER_SWEEP) {
+            scratch::in_background(|| self.sweep());
+        }
     }
 
     /// Removes the spare cgroups, and what launchers that were killed have left.
-    pub(crate) fn finish(self) {
-        let abandoned = scratch::sweep();
-        if let Some(cgroups) = self.cgroups {
-            cgroups.finish(abandoned);
-        }
+    pub(crate) fn sweep(&self) {
+        scratch::sweep();
+        self.cgroups.iter().for_each(Cgroups::sweep);
     }
 }
 

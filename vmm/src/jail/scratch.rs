@@ -74,12 +74,19 @@ fn open(name: String, owner: Option<Ids>, detached: bool) -> io::Result<Scratch>
 }
 
 /// Removes the directory of a monitor that has exited. What cannot go now is swept later.
-#[expect(unsafe_code, reason = "forks")]
 pub(super) fn remove(name: &str) {
-    // A guest can leave any number of files, and the launcher has the next clone to make.
+    if fs::remove_dir(name).is_err() {
+        in_background(|| _ = fs::remove_dir_all(name));
+    }
+}
+
+/// A guest can leave any number of files, and the launcher has the next clone to make.
+#[expect(unsafe_code, reason = "forks")]
+pub(super) fn in_background(work: impl FnOnce()) {
     // SAFETY: only a launcher, which has one thread, has scratch directories.
-    if fs::remove_dir(name).is_err() && unsafe { libc::fork() } == 0 {
-        crate::fatal::exit_now(fs::remove_dir_all(name).is_err().into());
+    if unsafe { libc::fork() } == 0 {
+        work();
+        crate::fatal::exit_now(0);
     }
 }
 
@@ -91,15 +98,13 @@ pub(super) fn bytes_in_memory() -> usize {
     tmpfs.map_or(0, |it| it.f_blocks as usize * it.f_bsize as usize)
 }
 
-/// Removes what a killed launcher has left, and says whether there was anything.
-pub(super) fn sweep() -> bool {
-    let mut found = false;
+/// Removes what a killed launcher has left.
+pub(super) fn sweep() {
     for entry in fs::read_dir(".").into_iter().flatten().flatten() {
         if let Ok(directory) = File::open(entry.path())
             && directory.try_lock().is_ok()
         {
-            found |= fs::remove_dir_all(entry.path()).is_ok();
+            let _ = fs::remove_dir_all(entry.path());
         }
     }
-    found
 }

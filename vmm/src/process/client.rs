@@ -146,6 +146,11 @@ impl Launcher {
         &self.attacher.layers.gaps
     }
 
+    /// Whether a request has found the process gone. Its monitors live on without it.
+    pub fn has_gone(&self) -> bool {
+        self.process.has_gone()
+    }
+
     /// Copies the parts of the snapshot and the image that clones use most to huge pages.
     pub fn keep_hot(&self) -> Result<()> {
         self.process.ask(&Order::KeepHot, &[]).map(|((), _)| ())

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,6 +21,7 @@ use crate::threads::lock;
 pub(super) struct Helper {
     channel: Mutex<Channel>,
     child: Option<Child>,
+    has_gone: AtomicBool,
 }
 
 impl Helper {
@@ -35,11 +37,17 @@ impl Helper {
         Ok(Self {
             channel: Mutex::new(Channel(near)),
             child: Some(child),
+            has_gone: AtomicBool::new(false),
         })
     }
 
     pub(super) fn pid(&self) -> u32 {
         self.child.as_ref().map_or(0, Child::id)
+    }
+
+    /// Whether it has failed to answer.
+    pub(super) fn has_gone(&self) -> bool {
+        self.has_gone.load(Ordering::Relaxed)
     }
 
     pub(super) fn ask<T: DeserializeOwned>(
@@ -50,16 +58,19 @@ impl Helper {
         let channel = lock(&self.channel);
         // One that has failed may have said why before it went.
         let sent = channel.send(message, fds);
-        if sent
-            .as_ref()
-            .is_err_and(|error| error.kind() != io::ErrorKind::BrokenPipe)
-        {
+        if !sent.as_ref().is_err_and(is_closed) {
             sent.context("reach the launcher")?;
         }
-        let (answer, rights): (Result<T, Failure>, _) =
-            channel.receive().context("reach the launcher")?;
+        let received = channel.receive();
+        self.has_gone.fetch_or(received.is_err(), Ordering::Relaxed);
+        let (answer, rights): (Result<T, Failure>, _) = received.context("reach the launcher")?;
         Ok((answer?, rights))
     }
+}
+
+fn is_closed(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset};
+    matches!(error.kind(), BrokenPipe | ConnectionReset)
 }
 
 impl Drop for Helper {

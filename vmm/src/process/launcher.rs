@@ -123,7 +123,7 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
                 Side::Launcher(_, _, cell) => {
                     let _ = retry_on_intr(|| process::wait(WaitOptions::empty()));
                     jail.release(cell);
-                    jail.finish();
+                    jail.sweep();
                 }
             }
         }
@@ -232,7 +232,7 @@ impl Launcher {
             }
         }
         while self.reap(WaitOptions::empty()) {}
-        self.jail.finish();
+        self.jail.sweep();
     }
 
     #[expect(unsafe_code, reason = "replaces the pages of guest memory")]
