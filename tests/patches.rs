@@ -235,7 +235,8 @@ fn masked_files_are_reported_and_left_out() {
         &format!("git init -q; git add t; {GIT} commit -qm first"),
     );
     let with = |args: &[&str]| {
-        let script = "cat .env t/.env vault .ssh/id 2>&-; echo A=1 >> .env; echo new > new";
+        let script =
+            "cat .env t/.env vault .ssh/id 2>&-; echo A=1 >> .env; ln .env twin; echo new > new";
         run(keiki(
             &[
                 &["--workspace", ".", "--patch", "p"],
@@ -257,6 +258,7 @@ fn masked_files_are_reported_and_left_out() {
         "did not mask /workspace/t/.env, since git tracks it\n",
         "hid /workspace/.ssh from the guest\n",
         "left out the change to .env: it is masked\n",
+        "left out the change to twin: it is masked\n",
     ] {
         assert!(stderr.contains(line), "{line} in {stderr}");
     }

@@ -1,14 +1,15 @@
 //! Sandboxes that are saved with their workspaces, and resumed by another process.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use keiki_sandbox::{Error, Home, Options, Snapshot, WorkspaceMode};
+use keiki_sandbox::{Error, Home, Mount, Options, Snapshot, WorkspaceMode};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde_json::Value;
 
-use crate::fixture::{bare, eval, save, sh, spawn};
+use crate::fixture::{eval, save, sh, spawn, warm, warm_and_bare};
 use crate::forks::{GO_ON, OPEN_FILES, WENT_ON};
 use crate::program::{Exits, KEIKI, assert_refused, run, spawn_until_ready};
 use crate::project::{attach, on_host, options, project};
@@ -16,6 +17,8 @@ use crate::project::{attach, on_host, options, project};
 crate::tests![
     a_run_is_saved_and_resumed_by_name,
     a_served_file_that_has_changed_is_named,
+    large_mounted_and_early_changes_are_named_and_secrets_are_not,
+    a_killed_job_replaces_no_snapshot_and_a_saved_cell_flushes_into_its_patch,
     a_copy_of_the_directory_stands_in_for_it,
     write_through_is_saved_with_its_open_files,
     a_chain_stores_only_what_changed_since_the_template,
@@ -40,7 +43,7 @@ fn succeeds(command: &mut Command) -> String {
 }
 
 fn a_run_is_saved_and_resumed_by_name() {
-    let ((home, _), project) = (bare(), project(&[("notes", "host\n")]));
+    let ((home, _), project) = (warm_and_bare(), project(&[("notes", "host\n")]));
     let keiki = |args: &[&str]| keiki_in(home.path(), args);
     let first = "import os; value = 41; os.system('echo guest >> notes; echo root > ~/file')";
     let start = [
@@ -164,13 +167,88 @@ fn a_served_file_that_has_changed_is_named() {
     );
     let mut accepting = Options::default();
     accepting.accept_changes = true;
+    let mut copy = snapshot.spawn(&accepting).unwrap();
+    assert_eq!(copy.changed_since_save().len(), 3);
     assert_eq!(
-        snapshot
-            .spawn(&accepting)
-            .unwrap()
-            .changed_since_save()
-            .len(),
-        3
+        sh(&mut copy, "cat elsewhere read; ls gone 2>&- || :"),
+        "twotwo"
+    );
+    assert_eq!(sh(&mut spawn(&save(&mut copy).1), "cat read"), "two");
+}
+
+fn large_mounted_and_early_changes_are_named_and_secrets_are_not() {
+    let files = [("early", "one"), ("reread", "one"), (".env", "KEY=one\n")];
+    let (data, project) = (project(&[("set", "one")]), project(&files));
+    on_host(project.path(), "truncate -s 17M large");
+    let mut options = options(project.path(), WorkspaceMode::Copy);
+    options.mounts.push(Mount {
+        directory: data.path().into(),
+        path: "/data".into(),
+    });
+    let mut source = warm().spawn(&options).unwrap();
+    sh(
+        &mut source,
+        "cat early reread .env /data/set; head -c 1 large",
+    );
+    on_host(project.path(), "echo longer | tee early > reread");
+    sh(&mut source, "cat reread");
+    let (files, snapshot) = save(&mut source);
+    let mode = fs::metadata(files.path().join("snapshot")).unwrap().mode();
+    assert_eq!(mode & 0o077, 0);
+
+    on_host(
+        project.path(),
+        "echo KEY=rotated > .env; touch -d 2001-01-01 large",
+    );
+    on_host(data.path(), "printf two > set");
+    let Err(Error::HostFilesChanged(changed)) = snapshot.spawn(&Options::default()) else {
+        panic!("the snapshot was resumed");
+    };
+    let in_project = |name| project.path().join(name);
+    assert_eq!(
+        changed,
+        [
+            in_project("early"),
+            in_project("large"),
+            data.path().join("set")
+        ]
+    );
+}
+
+fn a_killed_job_replaces_no_snapshot_and_a_saved_cell_flushes_into_its_patch() {
+    let (home, _) = warm_and_bare();
+    let keiki = |args: &[&str]| keiki_in(home.path(), &[&["run"], args].concat());
+    let (patch, code) = (
+        home.path().join("patch"),
+        "file = open('f', 'w'); n = file.write('late')",
+    );
+    let mut first = keiki(&[
+        "--template",
+        "bare",
+        "--save",
+        "it",
+        "--code",
+        code,
+        "--patch",
+    ]);
+    succeeds(first.arg(&patch));
+    assert!(fs::read_to_string(patch).unwrap().contains("\n+late\n"));
+
+    let again = |code| keiki(&["--from", "it", "--save", "it", "--code", code]);
+    let (status, _, stderr) = run(&mut again("import os; os.kill(os.getpid(), 9)"));
+    assert!(
+        status == Some(137) && stderr.contains("kept the snapshot"),
+        "{stderr}"
+    );
+    assert_eq!(
+        succeeds(&mut keiki(&["--from", "it", "--code", "n"])),
+        "4\n"
+    );
+
+    on_host(&home.path().join("snapshots"), "cp -rL it copy");
+    assert_refused(
+        &mut keiki(&["--from", "copy", "--save", "copy", "--", "true"]),
+        "another name",
     );
 }
 
@@ -209,7 +287,7 @@ fn write_through_is_saved_with_its_open_files() {
 }
 
 fn a_chain_stores_only_what_changed_since_the_template() {
-    let (directory, template) = bare();
+    let (directory, template) = warm_and_bare();
     let home = Home::new(directory.path()).unwrap();
     let mut snapshot = template
         .warm(&template.machine(), &keiki_sandbox::Build::unattended())
@@ -249,7 +327,7 @@ const RESUME: [&str; 6] = ["run", "--from", "it", "--", "cat", "count"];
 
 /// Each save is killed after one more step in the store than the last, until one is through.
 fn a_killed_save_leaves_the_old_snapshot_or_the_new() {
-    let (home, _) = bare();
+    let (home, _) = warm_and_bare();
     let keiki = |args: &[&str]| keiki_in(home.path(), args);
     succeeds(&mut keiki(&[
         "run",
@@ -290,6 +368,15 @@ fn a_killed_save_leaves_the_old_snapshot_or_the_new() {
         assert_eq!(succeeds(&mut keiki(&["snapshot", "verify"])), "it: ok\n");
         last = count;
     }
+    // Age is what shows an emulated host that a save has died.
+    on_host(
+        &store,
+        "find . -mindepth 1 -maxdepth 1 -exec touch -hd 2001-01-01 {} +",
+    );
+    succeeds(&mut keiki(&[
+        "run", "--from", "it", "--save", "it", "--", "true",
+    ]));
+    assert_eq!(fs::read_dir(store).unwrap().count(), 2);
 }
 
 /// The disk fills up while the memory is written, and then while the workspace's files are.
@@ -300,7 +387,7 @@ fn a_save_on_a_full_disk_leaves_the_old_snapshot() {
     if !probe.unwrap().status.success() && !keiki_emulator::is_inside() {
         return assert_eq!(crate::in_emulated_host(["a_save_on_a_full_disk"]), 0);
     }
-    let (home, _) = bare();
+    let (home, _) = warm_and_bare();
     let script = r#"set -e; store="$KEIKI_HOME/snapshots"
 mkdir "$store"; mount -t tmpfs -o size=256M small "$store"
 "$0" run --template bare --save it -- sh -c 'echo old > count'

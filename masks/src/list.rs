@@ -106,6 +106,11 @@ impl Masks {
         (self.stock && stock::may_match(name)) || self.added.iter().any(|p| p.may_match(name))
     }
 
+    /// Whether it masks all that the stock list does.
+    pub fn includes_stock(&self) -> bool {
+        self.stock && self.exempt.is_empty()
+    }
+
     /// Whether the rules for what lies beneath `directory` depend on its path, so that renaming
     /// it could take something out from under a pattern.
     ///

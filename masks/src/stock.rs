@@ -39,9 +39,11 @@ fn is_secret_file(name: &[u8]) -> bool {
 }
 
 fn format_of_name(name: &[u8]) -> Option<Format> {
-    let is_env = |part: Option<&[u8]>| part.is_some_and(|part| is_any(part, &[".env", ".env."]));
-    let ending = name.last_chunk::<4>().map(|ending| ending.as_slice());
-    if is_env(ending) || is_env(name.get(..5)) || is_any(name, &[".envrc"]) {
+    let is_env = |part: &[u8; 4]| is_any(part, &[".env"]);
+    let starts_so = (name.split_first_chunk()).is_some_and(|(start, rest)| {
+        is_env(start) && !rest.first().is_some_and(u8::is_ascii_alphanumeric)
+    });
+    if starts_so || name.last_chunk().is_some_and(is_env) || is_any(name, &[".envrc"]) {
         Some(Format::Env)
     } else if is_any(name, &[".npmrc"]) {
         Some(Format::Npmrc)
@@ -58,7 +60,7 @@ fn format_of_name(name: &[u8]) -> Option<Format> {
 
 /// `.env.example`, `.env.local.example` and `example.env`, but not `.env.example.com`.
 fn is_sample(name: &[u8]) -> bool {
-    let mut words = name.rsplit(|&byte| byte == b'.');
+    let mut words = name.rsplit(|byte| b".-_".contains(byte));
     let last = words.find(|word| !is_any(word, &["env"]));
     last.is_some_and(|word| is_any(word, SAMPLES))
 }

@@ -34,6 +34,8 @@ impl Draft {
         let parent = parent_of(destination);
         let staging = tempfile::Builder::new()
             .prefix(".draft-")
+            // A guest's memory holds whatever it has been given.
+            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
             .tempdir_in(parent)
             .map_err(Error::io("create a directory in", parent))?;
         Ok(Self {

@@ -64,8 +64,8 @@ impl Verdict {
 /// Tells whether a file's bytes have changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stamp {
-    size: u64,
-    modified: Time,
+    pub(crate) size: u64,
+    pub(crate) modified: Time,
 }
 
 impl Stamp {

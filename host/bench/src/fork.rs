@@ -50,7 +50,11 @@ pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
     let runs = settings.runs.div_ceil(RUNS_PER_SAMPLE);
     let mut samples = field.rounds(PAUSE, runs, |index| {
         let theirs = peer.iter().map(|peer| peers_pause(peer, index));
-        fork(&warm, index)?.into_iter().map(Ok).chain(theirs).collect()
+        fork(&warm, index)?
+            .into_iter()
+            .map(Ok)
+            .chain(theirs)
+            .collect()
     })?;
 
     let mut sandbox = warm.spawn(&Options::default())?;

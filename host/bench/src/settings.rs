@@ -52,7 +52,9 @@ impl FromStr for Suite {
             "api" => Self::Api,
             "block" => Self::Block,
             "network" => Self::Network,
-            _ => return Err("expected boot, clone, exec, density, fork, fs, api, block or network"),
+            _ => {
+                return Err("expected boot, clone, exec, density, fork, fs, api, block or network");
+            }
         })
     }
 }

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -13,7 +13,9 @@ use crate::attachment::Attachment;
 use crate::home::{check_name, names_in, remove_tree};
 use crate::metadata::{Metadata, Surroundings};
 use crate::sandbox::new_id;
-use crate::{Error, Home, Machine, Mount, Result, Sandbox, Snapshot, WorkspaceMode, served};
+use crate::{
+    Error, Home, Machine, Masks, Mount, Quota, Result, Sandbox, Snapshot, WorkspaceMode, served,
+};
 
 /// Emulated hosts do not see each other's locks, so there only age shows that a save has died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
@@ -44,6 +46,10 @@ pub struct Description {
     pub workspace_path: PathBuf,
     /// The other directories that the guest sees.
     pub mounts: Vec<Mount>,
+    /// How much it may add to the workspace.
+    pub quota: Quota,
+    /// The files whose secrets it does not see.
+    pub masks: Masks,
     /// How many of the host's files the guest had read.
     pub served_files: usize,
 }
@@ -54,7 +60,12 @@ impl Sandbox {
     pub fn save_as(&mut self, name: &str) -> Result<Snapshot> {
         let home = self.origin.home.clone();
         let (link, store) = (link(&home, name)?, home.snapshots());
-        fs::create_dir_all(&store).map_err(Error::file("create", &store))?;
+        Snapshot::check_name(&home, name)?;
+        (fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&store))
+        .map_err(Error::file("create", &store))?;
         let directory = File::open(&store).map_err(Error::file("open", &store))?;
         sweep(
             &store,
@@ -84,8 +95,14 @@ impl Sandbox {
 
 impl Snapshot {
     /// Says whether a snapshot could be saved under `name`.
-    pub fn check_name(name: &str) -> Result<()> {
-        check_name("snapshot", name)
+    pub fn check_name(home: &Home, name: &str) -> Result<()> {
+        match link(home, name)?.symlink_metadata() {
+            Ok(status) if status.is_dir() => Err(Error::Invalid(format!(
+                "the snapshot {name:?} was copied here, so it cannot be replaced in one step; \
+                 save under another name"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Loads the snapshot that [`Sandbox::save_as`] stored under `name`.
@@ -127,6 +144,8 @@ impl Snapshot {
             workspace_mode: layout.mode,
             workspace_path: layout.path().into(),
             mounts: mounts.collect(),
+            quota: layout.quota,
+            masks: layout.masks.clone(),
             served_files: served.len(),
         })
     }
@@ -168,7 +187,7 @@ pub(crate) fn all_metadata(home: &Home) -> Result<Vec<(String, Metadata)>> {
 }
 
 fn link(home: &Home, name: &str) -> Result<PathBuf> {
-    Snapshot::check_name(name).map(|()| home.snapshots().join(name))
+    check_name("snapshot", name).map(|()| home.snapshots().join(name))
 }
 
 /// A snapshot's directory that a user has copied there under a name is its own.

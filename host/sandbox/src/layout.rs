@@ -101,15 +101,23 @@ impl Layout {
                 None => new.add_mount(mount)?,
             }
         }
-        if options.quota != Quota::default() {
-            new.quota = options.quota;
-        }
+        new.quota.bytes = options.disk_bytes.unwrap_or(self.quota.bytes);
+        new.quota.inodes = options.inodes.unwrap_or(self.quota.inodes);
         if !self.shows_the_host() {
             new.masks = options.masks.clone();
         }
         refuse_if(
             new.masks != options.masks && options.masks != Masks::stock(),
             || "a snapshot keeps the masks that it was saved with".into(),
+        )?;
+        let shows_more = (&new.directory, &new.mounts) != (&self.directory, &self.mounts);
+        refuse_if(
+            shows_more && new.masks != options.masks && !new.masks.includes_stock(),
+            || {
+                "the snapshot was saved with fewer masks than usual; ask for the same ones to show \
+                 it another directory"
+                    .into()
+            },
         )?;
         Ok(new)
     }
@@ -237,5 +245,31 @@ mod tests {
         let saved = Layout::default().with(&unmasked).unwrap();
         let copy = saved.with(&options(Some("/project"), &[])).unwrap();
         assert_eq!(copy.masks, Masks::stock());
+
+        unmasked.workspace = Some("/project".into());
+        let saved = Layout::default().with(&unmasked).unwrap();
+        assert_eq!(saved.with(&Options::default()).unwrap(), saved);
+        for mut more in [options(Some("/other"), &[]), options(None, &[("/a", "/a")])] {
+            assert!(saved.with(&more).is_err());
+            more.masks = Masks::none();
+            assert!(saved.with(&more).is_ok());
+        }
+    }
+
+    #[test]
+    fn each_half_of_the_quota_is_kept_unless_it_is_given() {
+        let quota = |disk_bytes, inodes| Options {
+            disk_bytes,
+            inodes,
+            ..Options::default()
+        };
+        let saved = Layout::default().with(&quota(Some(1), Some(2))).unwrap();
+        let Quota { bytes, inodes } = saved.with(&quota(None, Some(3))).unwrap().quota;
+        assert_eq!((bytes, inodes), (1, 3));
+        let usual = Quota::default().bytes;
+        assert_eq!(
+            saved.with(&quota(Some(usual), None)).unwrap().quota.bytes,
+            usual
+        );
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::attachment::Attachment;
 use crate::layout::Layout;
-use crate::{Masks, Prefetch, Quota, Result, WorkspaceMode};
+use crate::{Masks, Prefetch, Result, WorkspaceMode};
 
 /// What is particular to one sandbox.
 ///
@@ -23,8 +23,10 @@ pub struct Options {
     pub workspace_path: Option<PathBuf>,
     /// Further directories, which the guest can only read.
     pub mounts: Vec<Mount>,
-    /// How much the guest may add to the workspace.
-    pub quota: Quota,
+    /// How much data the guest may add to the workspace, if not the snapshot's or 16 GiB.
+    pub disk_bytes: Option<u64>,
+    /// How many files and directories it may add, if not the snapshot's or 1,048,576.
+    pub inodes: Option<u64>,
     /// The files whose secrets the guest does not see.
     pub masks: Masks,
     /// Whether to resume a snapshot although files that its guest had read have changed since.

@@ -11,12 +11,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use keiki_masks::{Format, Rule};
 use keiki_workspace::State;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2, readlinkat};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::attachment::Attachment;
+use crate::{Treatment, WorkspaceMode};
 
 /// Larger files are known by their inode and times alone, so that a data set is not read again.
 const MAX_HASHED_BYTES: u64 = 16 << 20;
@@ -29,6 +31,10 @@ pub(crate) struct Served {
     path: Vec<u8>,
     /// `None` if it was gone at the save.
     identity: Option<Identity>,
+    /// Whether it had changed between the guest's opening it and the save.
+    was_stale: bool,
+    /// Whether the guest saw it masked. Nothing of it is then recorded but the stand-in's hash.
+    is_masked: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,7 +46,7 @@ struct Identity {
     xxh3: Option<u128>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Stamp {
     kind: u32,
     size: u64,
@@ -56,9 +62,16 @@ pub(crate) fn record(state: &State, attachment: &Attachment) -> Vec<Served> {
         .unwrap_or_default()
         .as_secs() as i64;
     let describe = |(mount, path): (Option<usize>, &[u8])| {
-        let file = Found::at(attachment.root(mount)?, path);
+        let is_tracked = state.treatment(mount, path) == Some(Treatment::Tracked);
+        let mask = mask_for(attachment, path).filter(|_| !is_tracked);
+        let file = Found::at(attachment.root(mount)?, path, mask);
+        // What a guest writes through changes by its own doing.
+        let is_live = mount.is_none() && attachment.layout.mode == WorkspaceMode::WriteThrough;
+        let then = (state.as_served(mount, path)).filter(|_| !is_live && mask.is_none());
+        let was_stale = (then.zip(file.as_ref()))
+            .is_some_and(|(then, now)| then != (now.stamp.size, now.stamp.modified));
         let identity = file.map(|file| Identity {
-            stamp: file.stamp,
+            stamp: mask.map_or(file.stamp, |_| Stamp::default()),
             is_settled: file.stamp.changed.0 < now - SETTLING_SECONDS,
             xxh3: file.hash(),
         });
@@ -67,6 +80,8 @@ pub(crate) fn record(state: &State, attachment: &Attachment) -> Vec<Served> {
             mount,
             path,
             identity,
+            was_stale,
+            is_masked: mask.is_some(),
         })
     };
     state.served().filter_map(describe).collect()
@@ -76,10 +91,11 @@ pub(crate) fn record(state: &State, attachment: &Attachment) -> Vec<Served> {
 pub(crate) fn changed(served: &[Served], attachment: &Attachment) -> Vec<PathBuf> {
     let has_changed = |served: &&Served| {
         let root = attachment.root(served.mount);
-        match (
-            &served.identity,
-            root.and_then(|it| Found::at(it, &served.path)),
-        ) {
+        let mask = mask_for(attachment, &served.path).filter(|_| served.is_masked);
+        let file = root.and_then(|it| Found::at(it, &served.path, mask));
+        match (&served.identity, file) {
+            _ if served.was_stale => true,
+            (Some(identity), Some(file)) if served.is_masked => identity.xxh3 != file.hash(),
             (Some(identity), Some(file)) => !identity.matches(&file),
             (then, now) => then.is_some() != now.is_some(),
         }
@@ -93,6 +109,14 @@ pub(crate) fn changed(served: &[Served], attachment: &Attachment) -> Vec<PathBuf
         .filter(has_changed)
         .filter_map(on_host)
         .collect()
+}
+
+fn mask_for(attachment: &Attachment, path: &[u8]) -> Option<Format> {
+    let names = Vec::from_iter(path.split(|byte| *byte == b'/'));
+    match attachment.layout.masks.rule(&names, false)? {
+        Rule::Mask(format) => Some(format),
+        Rule::Hide => None,
+    }
 }
 
 impl Identity {
@@ -110,12 +134,13 @@ impl Identity {
 struct Found<'a> {
     root: BorrowedFd<'a>,
     path: &'a [u8],
+    mask: Option<Format>,
     handle: File,
     stamp: Stamp,
 }
 
 impl<'a> Found<'a> {
-    fn at(root: BorrowedFd<'a>, path: &'a [u8]) -> Option<Self> {
+    fn at(root: BorrowedFd<'a>, path: &'a [u8], mask: Option<Format>) -> Option<Self> {
         let handle = open(root, path, OFlags::PATH).ok()?;
         let status = handle.metadata().ok()?;
         let stamp = Stamp {
@@ -128,6 +153,7 @@ impl<'a> Found<'a> {
         Some(Self {
             root,
             path,
+            mask,
             handle,
             stamp,
         })
@@ -141,6 +167,9 @@ impl<'a> Found<'a> {
                 let file = open(self.root, self.path, OFlags::NONBLOCK | OFlags::NOCTTY).ok()?;
                 bytes.reserve(self.stamp.size as usize);
                 file.take(self.stamp.size).read_to_end(&mut bytes).ok()?;
+                if let Some(format) = self.mask {
+                    bytes = format.mask(&bytes);
+                }
             }
             _ => return None,
         }

@@ -30,7 +30,7 @@ fn the_stock_list_knows_each_format_by_name() {
     for (format, paths) in [
         (
             Format::Env,
-            ".env a/.ENV .env.local prod.env .envrc .env.example.com",
+            ".env a/.ENV .env.local prod.env .envrc .env.example.com .env~ .env-prod .env_local",
         ),
         (Format::Npmrc, ".npmrc web/.npmrc"),
         (Format::Pypirc, ".pypirc"),
@@ -53,7 +53,7 @@ fn the_stock_list_knows_each_format_by_name() {
 
 #[test]
 fn samples_virtualenvs_and_branches_are_left_alone() {
-    let paths = ".env.example .env.local.sample .env.template example.env .env/ .env/bin/python \
+    let paths = ".env.example .env.local.sample .env.template example.env .env-example .env/ .env/bin/python \
         env .environment config src/config .git/ .git/refs/heads/config \
         .git/modules/a/logs/refs/heads/config";
     assert_rule(&Masks::stock(), paths, None);

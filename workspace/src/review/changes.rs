@@ -121,7 +121,12 @@ impl Review {
             }
         }
         let rule = (self.tree.secrets).rule(&HostPath::in_workspace(&path), false);
-        if verdict.withholds() || rule == Some(Rule::Hide) {
+        // A masked file that has been moved would come out with its stand-ins.
+        let is_stand_in = match in_guest {
+            Some(found) => self.tree.verdict(found.node)?.withholds(),
+            None => false,
+        };
+        if verdict.withholds() || is_stand_in || rule == Some(Rule::Hide) {
             self.withheld.extend(before.or(after).map(|_| path));
             return Ok(None);
         }

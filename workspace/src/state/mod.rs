@@ -35,7 +35,7 @@ pub struct State {
     data: Vec<(DataId, Footprint)>,
     /// What `write-through` has added to the host.
     usage: Usage,
-    served: Vec<HostPath>,
+    served: Vec<(HostPath, Option<Stamp>)>,
     served_is_complete: bool,
     masked: Vec<(HostPath, Treatment)>,
     own_secrets: Vec<(HostPath, Stamp)>,
@@ -63,8 +63,20 @@ impl State {
     ///
     /// They are bounded by [`Limits::served_bytes`](crate::Limits::served_bytes).
     pub fn served(&self) -> impl Iterator<Item = (Option<usize>, &[u8])> {
-        let valid = self.served.iter().filter(|path| path.is_valid());
-        valid.map(|path| (path.volume.mount(), path.bytes.as_slice()))
+        let valid = self.served.iter().filter(|(path, _)| path.is_valid());
+        valid.map(|(path, _)| (path.volume.mount(), path.bytes.as_slice()))
+    }
+
+    /// The size and time of modification that one of those had when the guest last opened it,
+    /// unless that was before the server was restored.
+    pub fn as_served(&self, mount: Option<usize>, path: &[u8]) -> Option<(u64, (i64, i64))> {
+        let Stamp { size, modified } = (*entry(&self.served, mount, path)?)?;
+        Some((size, (modified.seconds, modified.nanoseconds.into())))
+    }
+
+    /// What the guest got of a file with a secret's name, if there was a secret in it.
+    pub fn treatment(&self, mount: Option<usize>, path: &[u8]) -> Option<Treatment> {
+        entry(&self.masked, mount, path).copied()
     }
 
     /// False if the limit has kept a path out of [`State::served`].
@@ -110,12 +122,19 @@ impl Server {
             records,
             entries: entries.map(|(place, it)| (place.clone(), it)).collect(),
             usage: tree.through,
-            served: tree.served.iter().map(|(path, ())| path).collect(),
+            served: tree.served.iter().collect(),
             served_is_complete: !tree.served.has_overflowed,
             masked: tree.secrets.report.iter().collect(),
             own_secrets: tree.secrets.own.iter().collect(),
         })
     }
+}
+
+/// Looks in a table that was saved in order.
+fn entry<'a, T>(table: &'a [(HostPath, T)], mount: Option<usize>, path: &[u8]) -> Option<&'a T> {
+    let index =
+        table.binary_search_by(|(it, _)| (it.volume.mount(), &*it.bytes).cmp(&(mount, path)));
+    Some(&table.get(index.ok()?)?.1)
 }
 
 fn saved_records(tree: &Tree) -> Vec<(NodeId, Record)> {

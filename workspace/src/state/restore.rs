@@ -50,7 +50,11 @@ impl State {
         let secrets = self.masked.iter().map(|it| &it.0);
         let secrets = secrets.chain(self.own_secrets.iter().map(|it| &it.0));
         ensure(
-            self.served.iter().chain(secrets).all(|it| it.is_valid()),
+            self.served
+                .iter()
+                .map(|it| &it.0)
+                .chain(secrets)
+                .all(|it| it.is_valid()),
             "a path does not lead down from the root",
         )
     }
@@ -86,8 +90,9 @@ impl Server {
         let mut tree = Tree::new(state.next_node, limits);
         tree.store = Store::restore(DataId(state.next_data), state.data());
         tree.through = state.usage;
+        // The directory may be a copy, with other times.
         tree.served
-            .extend(state.served.into_iter().map(|it| (it, ())));
+            .extend(state.served.into_iter().map(|(path, _)| (path, None)));
         tree.served.has_overflowed |= !state.served_is_complete;
         tree.secrets.report.extend(state.masked);
         tree.secrets.own.extend(state.own_secrets);

@@ -10,7 +10,7 @@ use crate::data::Source;
 use crate::descriptors::{Access, File};
 use crate::inodes::NodeId;
 use crate::layer::Content;
-use crate::secrets::Verdict;
+use crate::secrets::{Stamp, Verdict};
 use crate::xattrs::Xattrs;
 
 impl Tree {
@@ -97,7 +97,9 @@ impl Tree {
     /// Notes that the guest or the layer now depends on the host's file or link.
     pub(crate) fn note_served(&mut self, location: &Location) -> Result<()> {
         if let Some(place) = &location.place {
-            self.served.insert(self.inodes.host_path(place)?, ());
+            let stamp = Stamp::of(&location.status.attributes);
+            self.served
+                .insert(self.inodes.host_path(place)?, Some(stamp));
         }
         Ok(())
     }

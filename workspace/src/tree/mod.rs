@@ -24,7 +24,7 @@ use crate::host::{Directory, Host, Hosts, Status};
 use crate::inodes::{Inodes, NodeId, Place};
 use crate::layer::{Content, Entry, Layer};
 use crate::paths::PathTable;
-use crate::secrets::{Secrets, Verdict};
+use crate::secrets::{Secrets, Stamp, Verdict};
 use crate::{Limits, Quota};
 
 /// What a name leads to.
@@ -63,7 +63,8 @@ pub(crate) struct Tree {
     pub(crate) hosts: Hosts,
     pub(crate) store: Store,
     pub(crate) secrets: Secrets,
-    pub(crate) served: PathTable<()>,
+    /// Each with what it was like, if this server itself has served it.
+    pub(crate) served: PathTable<Option<Stamp>>,
     pub(crate) quota: Quota,
     /// What `write-through` has added to the host.
     pub(crate) through: Usage,

@@ -317,7 +317,7 @@ pub(super) fn note_written(tree: &mut Tree, place: &Place, made: &Status) -> Res
             .insert(path.clone(), Stamp::of(&made.attributes));
     }
     if kind.is_file() || kind.is_symlink() {
-        tree.served.insert(path, ());
+        tree.served.insert(path, None);
     }
     Ok(())
 }

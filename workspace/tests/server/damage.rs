@@ -147,11 +147,11 @@ fn a_layer_that_breaks_a_rule_is_refused() {
         ("/data/0/1/size", json!(u64::MAX), "data files"),
         ("/next_data", json!(0), "data files"),
         (
-            "/served/0/bytes",
+            "/served/0/0/bytes",
             json!(b"../outside/file"),
             "does not lead down",
         ),
-        ("/served/0/volume", json!(99), "does not lead down"),
+        ("/served/0/0/volume", json!(99), "does not lead down"),
         ("/records/0/0", json!(99), "does not fit"),
         (
             "/records/0/1/content",

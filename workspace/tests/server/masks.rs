@@ -217,8 +217,8 @@ fn changes_to_secrets_are_withheld_from_a_review() {
     assert!(!rig.data_files().concat().contains(SECRET));
 
     let mut review = review(&mut guest, masked(&rig, Mode::Copy));
-    assert_eq!(changed_paths(&mut review), ["moved", "open/.env"]);
-    let withheld = [".env", "app/.env", "app/.ssh/id", "etc/keys/vault"];
+    assert_eq!(changed_paths(&mut review), ["open/.env"]);
+    let withheld = [".env", "app/.env", "app/.ssh/id", "etc/keys/vault", "moved"];
     assert_eq!(review.withheld(), withheld.map(str::as_bytes));
     assert_eq!(read(&mut review, Side::After, "moved").unwrap(), STAND_IN);
     assert_eq!(read(&mut review, Side::Before, ".env").unwrap(), STAND_IN);

@@ -131,7 +131,8 @@ impl<'a> Firecracker<'a> {
     fn pause_and_save(&self, api: &UnixStream, directory: &Path) -> Result<()> {
         request(self.name, api, "PATCH /vm", &json!({"state": "Paused"}))?;
         let (state, memory) = (directory.join("state"), directory.join("memory"));
-        let body = json!({"snapshot_type": "Diff", "snapshot_path": state, "mem_file_path": memory});
+        let body =
+            json!({"snapshot_type": "Diff", "snapshot_path": state, "mem_file_path": memory});
         request(self.name, api, "PUT /snapshot/create", &body)
     }
 

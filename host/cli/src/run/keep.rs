@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::ArgGroup;
 use keiki_sandbox::{
-    Changes, Masked, PatchOptions, Sandbox, Snapshot, Treatment, WorkspaceMode, printable,
+    Changes, Home, Masked, Outcome, PatchOptions, Reason, Sandbox, Snapshot, Treatment,
+    WorkspaceMode, printable,
 };
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
@@ -47,6 +48,7 @@ impl Args {
     /// Refuses now what would otherwise fail after the job. Returns the directories to write in.
     pub(super) fn prepare(
         &self,
+        home: &Home,
         workspace: Option<&Path>,
         mode: WorkspaceMode,
     ) -> Result<Vec<PathBuf>> {
@@ -54,7 +56,7 @@ impl Args {
             mode == WorkspaceMode::Copy || (self.patch.is_none() && self.output.is_none()),
             "--patch and --output need the workspace mode copy, and this one is {mode}"
         );
-        self.save.as_deref().map(Snapshot::check_name).transpose()?;
+        (self.save.iter()).try_for_each(|name| Snapshot::check_name(home, name))?;
         let mut writable = Vec::new();
         if let Some(path) = &self.patch {
             ensure!(
@@ -90,23 +92,56 @@ impl Args {
         Ok(writable)
     }
 
-    /// Tries every part, so that one failure loses no other, and returns the first.
-    pub(super) fn keep(&self, sandbox: &mut Sandbox, is_copy: bool, kept: &mut Kept) -> Result<()> {
+    pub(super) fn wants_changes(&self) -> bool {
+        self.patch.is_some() || self.output.is_some()
+    }
+
+    /// A job that was killed has taken its interpreter along, so it replaces no snapshot.
+    pub(super) fn save(&self, home: &Home, sandbox: &mut Sandbox, outcome: &Outcome) -> Result<()> {
+        let Some(name) = &self.save else {
+            return Ok(());
+        };
+        if outcome.reason != Reason::Exited && Snapshot::list(home)?.contains(name) {
+            notice(format_args!(
+                "kept the snapshot {name:?} as it was, since the job was killed"
+            ));
+            return Ok(());
+        }
+        let saved = sandbox.save_as(name).map(drop);
+        saved.with_context(|| format!("cannot save the snapshot {name:?}"))
+    }
+
+    /// Tries both parts, so that one failure loses no other, and returns the first.
+    pub(super) fn write(
+        &self,
+        sandbox: &mut Sandbox,
+        is_copy: bool,
+        kept: &mut Kept,
+    ) -> Result<()> {
         let mut options = PatchOptions::default();
         options.include_ignored = self.include_ignored;
-        // The snapshot comes first, since the others may write into the workspace's directory.
-        let saved = self.save.as_ref().map(|name| {
-            let saved = sandbox.save_as(name).map(drop);
-            saved.with_context(|| format!("cannot save the snapshot {name:?}"))
-        });
-        let patch = (self.patch.as_ref()).map(|path| write_patch(sandbox, &options, path));
-        let files = (self.output.as_ref()).map(|path| sandbox.write_changes(&options, path));
-        if is_copy && saved.is_none() && patch.is_none() && files.is_none() {
+        if is_copy && self.save.is_none() && !self.wants_changes() {
             kept.thrown_away = sandbox.workspace_changes().unwrap_or(0);
         }
-        saved.transpose()?;
-        kept.changes = patch.transpose()?.or(files.transpose()?);
-        Ok(())
+        let patch = (self.patch.as_ref()).map(|path| write_patch(sandbox, &options, path));
+        let files = (self.output.as_ref()).map(|path| Ok(sandbox.write_changes(&options, path)?));
+        let mut outcome = Ok(());
+        for part in [patch, files].into_iter().flatten() {
+            match part {
+                Ok(changes) => _ = kept.changes.get_or_insert(changes),
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        outcome
+    }
+
+    /// For a sandbox that has gone with its changes.
+    pub(super) fn tell_of_loss(&self) {
+        for path in self.patch.iter().chain(&self.output) {
+            notice(format_args!(
+                "wrote nothing to {path:?}, which is as it was"
+            ));
+        }
     }
 }
 

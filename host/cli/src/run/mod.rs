@@ -11,9 +11,9 @@ mod report;
 mod source;
 mod workspace;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use keiki_emulator::{Choice, choose};
-use keiki_sandbox::{Error, Home, Options, Sandbox, Snapshot, WorkspaceMode};
+use keiki_sandbox::{Error, Home, Options, Program, Reason, Sandbox, Snapshot, WorkspaceMode};
 
 pub(crate) use self::args::Args;
 use self::console::Console;
@@ -50,9 +50,9 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     let (home, mut options) = (Home::from_env()?, args.options()?);
     let source = Source::find(args, &home, &options)?;
     let (workspace, mut files) = (source.workspace(&options), Files::default());
-    let job = args.job(&mut files, &workspace)?;
+    let mut job = args.job(&mut files, &workspace)?;
     let directory = workspace.directory.as_deref();
-    let mut writable = args.keep.prepare(directory, workspace.mode)?;
+    let mut writable = args.keep.prepare(&home, directory, workspace.mode)?;
     let placement = choose(choice)?;
     report.host = Some(host::name(&placement));
 
@@ -80,7 +80,8 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
 
     let mut sandbox = spawn(&snapshot, &options)?;
     report.run_id = Some(sandbox.id().into());
-    let outcome = relay::relay(&mut sandbox, &job, signals, report)?;
+    let outcome = relay::relay(&mut sandbox, &job, signals, report)
+        .inspect_err(|_| args.keep.tell_of_loss())?;
     if !args.json {
         report.print(&outcome, signals)?;
     }
@@ -88,9 +89,19 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
         report.kept.ask_for_masked(&mut sandbox);
     }
     let is_copy = directory.is_some() && workspace.mode == WorkspaceMode::Copy;
-    let kept = args.keep.keep(&mut sandbox, is_copy, &mut report.kept);
+    // The snapshot comes first, since the rest may write into the workspace's directory.
+    let saved = args.keep.save(&home, &mut sandbox, &outcome);
+    let is_open = !job.last && !matches!(job.program, Program::Command(_));
+    if is_open && outcome.reason == Reason::Exited && args.keep.wants_changes() {
+        // The interpreter has stayed for the snapshot, and flushes its files only as it leaves.
+        (job.program, job.stdin, job.last) = (Program::Code(String::new()), false, true);
+        relay::relay(&mut sandbox, &job, signals, report)
+            .inspect_err(|_| args.keep.tell_of_loss())?;
+    }
+    let written = args.keep.write(&mut sandbox, is_copy, &mut report.kept);
     report.kept.tell();
-    kept?;
+    (saved.and(written))
+        .with_context(|| format!("the job ended with status {}", outcome.status))?;
     if args.json {
         report.print(&outcome, signals)?;
     }

@@ -51,8 +51,7 @@ impl Args {
         options.workspace_mode = self.workspace_mode;
         options.workspace_path = self.workspace_path.clone();
         options.mounts = self.mount.clone();
-        options.quota.bytes = self.disk.unwrap_or(options.quota.bytes);
-        options.quota.inodes = self.inodes.unwrap_or(options.quota.inodes);
+        (options.disk_bytes, options.inodes) = (self.disk, self.inodes);
         if self.no_masks {
             options.masks = Masks::none();
         }
