@@ -38,7 +38,7 @@ lint: test-tools
 	@scripts/lint.sh
 
 soak: all
-	KEIKI_SOAK_CYCLES=5000 cargo test --release --locked --test soak
+	KEIKI_SOAK_CYCLES=5000 KEIKI_LAUNCHER="$(BUILT)/keiki-launcher" cargo test --locked --test soak
 
 .PHONY: test-tools
 test-tools:

@@ -208,10 +208,7 @@ fn a_flood_of_file_requests_is_served_in_bounded_memory() {
 }
 
 fn a_guests_text_forges_no_line_and_drives_no_terminal() {
-    let directory = project(&[(
-        ".env.\x1b[2J\nkeiki: forged",
-        "TOKEN=ghp_0123456789abcdef\n",
-    )]);
+    let directory = project(&[(".env.\x1b[2J\nkeiki: forged", "TOKEN=hush\n")]);
     let places = tempfile::tempdir().unwrap();
     let patch = places.path().join("patch");
     let forge = r#"text=$(printf '\033[2J\rkeiki: forged\nkeiki: forged'); cat .env.* >/dev/null

@@ -67,6 +67,12 @@ impl Ground {
             .flat_map(|it| entries(it))
             .filter(|it| it.is_dir());
         let left = [within("scratch"), within("tmp"), cgroups.collect()].concat();
+        // The emulated host keeps its scratch directories there.
+        let is_scratch = |path: &PathBuf| path.ends_with("keiki-scratch");
+        let left = Vec::from_iter(
+            left.into_iter()
+                .filter(|it| !is_scratch(it) || !entries(it).is_empty()),
+        );
         assert!(left.is_empty() && within("project").len() == 1, "{left:?}");
         if self.cgroup.is_some() {
             // This is the emulated host's own setting. Cached pages keep removed cgroups alive.

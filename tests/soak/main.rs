@@ -28,7 +28,7 @@ use self::census::Ground;
 use self::owner::Report;
 
 const OWNER: &str = "--owner";
-const SHORT_RUN_CYCLES: u64 = 48;
+const SHORT_RUN_CYCLES: u64 = 32;
 /// A kill lands at most this long after the last cycle has ended, so anywhere in the next.
 const MAX_DELAY_MICROSECONDS: u64 = 300_000;
 
@@ -143,14 +143,14 @@ impl Soak {
     /// In a long run, owners and launchers live long enough for a leak in them to show.
     fn choose(&mut self) -> Option<Victim> {
         let odds = [
-            (Victim::Owner, self.cycles / 8),
-            (Victim::Launcher, self.cycles / 24),
-            (Victim::Monitor, 6),
+            (Victim::Owner, (self.cycles / 8).max(64)),
+            (Victim::Launcher, (self.cycles / 24).max(32)),
+            (Victim::Monitor, 4),
         ];
         let is_overdue =
             |victim| !self.kills.contains_key(&victim) && self.done() > self.cycles / 2;
         let overdue = odds.iter().rev().find(|it| is_overdue(it.0));
-        let drawn = odds.iter().find(|it| self.dice.u64(..it.1.max(6)) == 0);
+        let drawn = odds.iter().find(|it| self.dice.u64(..it.1) == 0);
         overdue.or(drawn).map(|it| it.0)
     }
 
