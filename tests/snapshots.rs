@@ -391,9 +391,9 @@ fn a_save_on_a_full_disk_leaves_the_old_snapshot() {
     let script = r#"set -e; store="$KEIKI_HOME/snapshots"
 mkdir "$store"; mount -t tmpfs -o size=256M small "$store"
 "$0" run --template bare --save it -- sh -c 'echo old > count'
-for spare in 64 32768; do
+for spare in 64 16384; do
     mount -o remount,size=$(($(du -sk "$store" | cut -f1) + spare))k "$store"
-    "$0" run --from it --save it -- sh -c 'echo new > count; yes | dd of=big bs=1M count=48 iflag=fullblock oflag=direct status=none' 2>&1 | grep -c 'No space left'
+    "$0" run --from it --save it -- sh -c 'echo new > count; yes | dd of=big bs=1M count=24 iflag=fullblock oflag=direct status=none' 2>&1 | grep -c 'No space left'
     ls -A "$store" | wc -l
 done
 "$0" "$@""#;

@@ -193,6 +193,7 @@ impl Draft {
 
 fn seal(file: &File, span: &Span) -> io::Result<Entry> {
     file.set_len(span.end())?;
+    span.reserve_in_memory(file)?;
     // The time is set after the data has landed, or a network file system would set it again.
     file.sync_all()?;
     let entry = Entry {

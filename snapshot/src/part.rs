@@ -80,6 +80,20 @@ impl Span {
         self.0.last().map_or(0, |bytes| bytes.end as u64)
     }
 
+    /// On a tmpfs even reading a hole through a mapping takes a page. If there were none left, KVM
+    /// would retry the guest's fault for ever.
+    pub(crate) fn reserve_in_memory(&self, file: &File) -> io::Result<()> {
+        if rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC {
+            return Ok(());
+        }
+        for bytes in self.0.iter().filter(|it| !it.is_empty()) {
+            let (mode, start) = (rustix::fs::FallocateFlags::empty(), bytes.start as u64);
+            let allocate = || rustix::fs::fallocate(file, mode, start, bytes.len() as u64);
+            rustix::io::retry_on_intr(allocate)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn checksum(&self, file: &File) -> io::Result<u64> {
         let mut hasher = Xxh3Default::new();
         self.read_chunks(file, |_, chunk| {
