@@ -14,9 +14,18 @@ use keiki_toolchain::{IoContext, Job, debian, fingerprint};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::Error;
-use crate::kernel::{MODULES, Module, Package};
+use crate::kernel::{Module, Package};
 
 const KERNEL_PACKAGE: &str = "linux-image-6.12-amd64";
+/// The modules to load. Those that they depend on come with them.
+const MODULES: [&str; 6] = [
+    "virtio_mmio",
+    "9pnet_virtio",
+    "9p",
+    "kvm_amd",
+    "vhost_vsock",
+    "tun",
+];
 
 /// Part of the cache's key: change it when the files below come to be made differently.
 const FORMAT_VERSION: &str = "2";
@@ -70,7 +79,7 @@ fn build(shop: &Workshop, job: &Job) -> Result<(), keiki_toolchain::Error> {
     let package = Package::index(&unpacked).cannot("read", &deb.path)?;
     let vmlinux = package.vmlinux().cannot("read", &deb.path)?;
     job.check()?;
-    let modules = package.modules().cannot("read", &deb.path)?;
+    let modules = package.modules(&MODULES).cannot("read", &deb.path)?;
 
     fs::write(shop.output.join(KERNEL_FILE), vmlinux)
         .and_then(|()| archive(&modules, File::create(shop.output.join(MODULES_FILE))?))

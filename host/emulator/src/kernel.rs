@@ -8,27 +8,22 @@ use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-/// The modules to load. Those that they depend on come with them.
-pub(crate) const MODULES: [&str; 6] = [
-    "virtio_mmio",
-    "9pnet_virtio",
-    "9p",
-    "kvm_amd",
-    "vhost_vsock",
-    "tun",
-];
-
-/// The files of an unpacked package, by name, with `-` spelled `_` as the kernel does.
-pub(crate) struct Package(HashMap<String, PathBuf>);
+/// The files of an unpacked kernel package, by name, with `-` spelled `_` as the kernel does.
+#[derive(Debug)]
+pub struct Package(HashMap<String, PathBuf>);
 
 /// A kernel module, ready to load.
-pub(crate) struct Module {
-    pub(crate) name: String,
-    pub(crate) elf: Vec<u8>,
+#[derive(Debug)]
+pub struct Module {
+    /// Its name, without `.ko`.
+    pub name: String,
+    /// Its contents.
+    pub elf: Vec<u8>,
 }
 
 impl Package {
-    pub(crate) fn index(root: &Path) -> io::Result<Self> {
+    /// Finds the files below `root`.
+    pub fn index(root: &Path) -> io::Result<Self> {
         let mut files = HashMap::new();
         let mut directories = vec![root.to_owned()];
         while let Some(directory) = directories.pop() {
@@ -47,17 +42,22 @@ impl Package {
         Ok(Self(files))
     }
 
+    /// The kernel as a boot loader takes it.
+    pub fn bzimage(&self) -> io::Result<Vec<u8>> {
+        let image = self.0.iter().find(|(name, _)| name.starts_with("vmlinuz_"));
+        fs::read(image.ok_or_else(|| lacks("kernel"))?.1)
+    }
+
     /// The kernel as an ELF file, which QEMU enters by PVH.
     pub(crate) fn vmlinux(&self) -> io::Result<Vec<u8>> {
-        let image = self.0.iter().find(|(name, _)| name.starts_with("vmlinuz_"));
-        let image = fs::read(image.ok_or_else(|| lacks("kernel"))?.1)?;
+        let image = self.bzimage()?;
         decompress(payload(&image).ok_or_else(|| lacks("whole bzImage"))?)
     }
 
-    /// [`MODULES`] and their dependencies, each after all that it needs.
-    pub(crate) fn modules(&self) -> io::Result<Vec<Module>> {
+    /// The modules `names` and their dependencies, each after all that it needs.
+    pub fn modules(&self, names: &[&str]) -> io::Result<Vec<Module>> {
         let mut ordered = Vec::new();
-        for name in MODULES {
+        for name in names {
             self.add_module(name, &mut ordered)?;
         }
         Ok(ordered)
@@ -168,47 +168,21 @@ mod tests {
     #[test]
     fn each_module_comes_once_and_after_its_dependencies() {
         let (_root, package) = package_of(&[
-            ("virtio_mmio", ""),
             ("9pnet", ""),
-            ("9pnet_virtio", "9pnet"),
             ("9p", "9pnet"),
             ("kvm", ""),
             ("kvm-amd", "kvm,9pnet"),
-            ("vhost_vsock", ""),
-            ("tun", ""),
         ]);
-        let names: Vec<_> = package
-            .modules()
-            .unwrap()
-            .into_iter()
-            .map(|m| m.name)
-            .collect();
-        assert_eq!(
-            names,
-            [
-                "virtio_mmio",
-                "9pnet",
-                "9pnet_virtio",
-                "9p",
-                "kvm",
-                "kvm_amd",
-                "vhost_vsock",
-                "tun"
-            ]
-        );
+        let modules = package.modules(&["9p", "kvm_amd"]).unwrap();
+        let names = Vec::from_iter(modules.iter().map(|module| &module.name));
+        assert_eq!(names, ["9pnet", "9p", "kvm", "kvm_amd"]);
     }
 
     #[test]
     fn a_missing_module_is_named() {
         let (_root, package) = package_of(&[("virtio_mmio", "virtio_ring")]);
-        assert!(
-            package
-                .modules()
-                .err()
-                .unwrap()
-                .to_string()
-                .contains("virtio_ring")
-        );
+        let error = package.modules(&["virtio_mmio"]).unwrap_err();
+        assert!(error.to_string().contains("virtio_ring"));
     }
 
     #[test]

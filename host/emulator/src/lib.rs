@@ -25,7 +25,7 @@ mod console;
 mod error;
 mod image;
 mod inside;
-mod kernel;
+pub mod kernel;
 mod kvm;
 mod qemu;
 mod run;
