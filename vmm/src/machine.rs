@@ -103,7 +103,7 @@ impl Board {
                 "this much memory does not fit in the CPU's {bits}-bit physical addresses"
             )));
         }
-        let vm = Arc::new(kvm.create_vm().context("create the virtual machine")?);
+        let vm = Arc::new(create_vm(kvm)?);
         // Memory comes first: once a device is on one of KVM's buses, each slot waits far longer.
         (0..)
             .zip(images)
@@ -145,6 +145,16 @@ impl Board {
             stopped: EventFd::new(libc::EFD_CLOEXEC).context("create an event")?,
         });
         Ok(Built { machine, vcpus })
+    }
+}
+
+/// KVM gives up on a new VM at any signal, and when the process is stopped or frozen.
+fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+    loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            created => return created.context("create the virtual machine"),
+        }
     }
 }
 
