@@ -18,15 +18,19 @@ const EXTENDED_FEATURES: u32 = 7;
 const INTEL_COUNTERS: u32 = 0xa;
 const TOPOLOGY: u32 = 0xb;
 const XSAVE: u32 = 0xd;
+const AMX_TILES: u32 = 0x1d;
+const AMX_ARITHMETIC: u32 = 0x1e;
 const TOPOLOGY_V2: u32 = 0x1f;
 const KVM_FEATURES: u32 = 0x4000_0001;
 const AMD_FEATURES: u32 = 0x8000_0001;
 const BRAND: std::ops::RangeInclusive<u32> = 0x8000_0002..=0x8000_0004;
+const POWER: u32 = 0x8000_0007;
 const ADDRESS_SIZES: u32 = 0x8000_0008;
 const AMD_SVM: u32 = 0x8000_000a;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const AMD_ENCRYPTION: u32 = 0x8000_001f;
+const AMD_MORE_FEATURES: u32 = 0x8000_0021;
 const AMD_COUNTERS: u32 = 0x8000_0022;
 
 const TSC_DEADLINE: u32 = 1 << 24;
@@ -58,6 +62,12 @@ const HIDDEN: &[(u32, u32, Register, u32)] = &[
     (EXTENDED_FEATURES, 0, Edx, 0b11 << 19 | 0b1101 << 22),
     // FRED, AMX-FP16.
     (EXTENDED_FEATURES, 1, Eax, 1 << 17 | 1 << 21),
+    // AMX-COMPLEX.
+    (EXTENDED_FEATURES, 1, Edx, 1 << 8),
+    // AMX's two parts of the XSAVE area, of which Linux 6.1 reports one although XSETBV takes both
+    // or neither; and XFD, which guards only them.
+    (XSAVE, 0, Eax, 0b11 << 17),
+    (XSAVE, 1, Eax, 1 << 4),
     // The supervisor state of shadow stacks.
     (XSAVE, 1, Ecx, 0b11 << 11),
     // SVM, core performance counters.
@@ -83,7 +93,12 @@ const FEATURE_REGISTERS: &[(u32, u32, Register)] = &[
     (KVM_FEATURES, 0, Eax),
     (AMD_FEATURES, 0, Ecx),
     (AMD_FEATURES, 0, Edx),
+    // The invariant TSC, which a guest that has it keeps time by.
+    (POWER, 0, Edx),
     (ADDRESS_SIZES, 0, Ebx),
+    // AMD's defences against speculation, and the flaws that a guest need not defend against.
+    (AMD_MORE_FEATURES, 0, Eax),
+    (AMD_MORE_FEATURES, 0, Ecx),
 ];
 
 impl Register {
@@ -115,7 +130,8 @@ pub(crate) fn model(supported: &[Entry]) -> Vec<Entry> {
         match entry.function {
             // The API document has the deadline timer reported as a capability instead.
             FEATURES => entry.ecx |= HYPERVISOR | TSC_DEADLINE,
-            INTEL_COUNTERS | AMD_SVM | AMD_ENCRYPTION | AMD_COUNTERS => {
+            INTEL_COUNTERS | AMX_TILES | AMX_ARITHMETIC | AMD_SVM | AMD_ENCRYPTION
+            | AMD_COUNTERS => {
                 (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0);
             }
             // Older kernels leave the brand string to the monitor.
@@ -276,6 +292,37 @@ mod tests {
             [Eax, Ebx].map(|register| read(&paired, TOPOLOGY, 0, register)),
             [1, 2]
         );
+    }
+
+    #[test]
+    fn no_trace_of_amx_is_left() {
+        let cpu = model(&[
+            entry(EXTENDED_FEATURES, 0, [1, 0, 0, 0x03c0_0000]),
+            entry(EXTENDED_FEATURES, 1, [0x0020_0030, 0, 0, 0x4100]),
+            entry(XSAVE, 0, [0x0002_02e7, 0, 0, 0]),
+            entry(XSAVE, 1, [0x1f, 0, 0, 0]),
+            entry(AMX_TILES, 0, [1, 0, 0, 0]),
+            entry(AMX_ARITHMETIC, 1, [0xf, 0, 0, 0]),
+        ]);
+        let left = Vec::from_iter(cpu.iter().map(|leaf| (leaf.eax, leaf.edx)));
+        let others = [
+            (1, 1 << 23),
+            (0x30, 0x4000),
+            (0x2e7, 0),
+            (0xf, 0),
+            (0, 0),
+            (0, 0),
+        ];
+        assert_eq!(left, others);
+    }
+
+    #[test]
+    fn a_guest_keeps_its_steady_tsc_and_its_defences() {
+        let automatic_ibrs = entry(AMD_MORE_FEATURES, 0, [1 << 8, 0, 0, 0]);
+        for feature in [entry(POWER, 0, [0, 0, 0, 1 << 8]), automatic_ibrs] {
+            check_compatible(&[], &[feature]).unwrap();
+            check_compatible(&[feature], &[]).unwrap_err();
+        }
     }
 
     #[test]
