@@ -1,6 +1,9 @@
 //! What this host's KVM can do, asked once by a launcher on behalf of all its monitors.
 
-use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_xsave};
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_PRE_FAULT_MEMORY, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+    kvm_xsave,
+};
 use kvm_ioctls::{Cap, Kvm};
 
 use crate::error::{Context, Error, Result};
@@ -32,6 +35,8 @@ pub(crate) struct Host {
     /// How far the XSAVE area reaches past 4 KiB; `None` before Linux 5.17, where it cannot.
     pub(crate) xsave_extra_words: Option<usize>,
     pub(crate) scales_tsc: bool,
+    /// Whether guests get performance counters unless KVM is told otherwise, as it can be from 5.18.
+    pub(crate) has_counters: bool,
     /// Whether KVM_PRE_FAULT_MEMORY exists, as it does from Linux 6.11 with nested paging.
     pub(crate) pre_faults: bool,
     /// On CPUs with the iTLB multihit erratum, KVM splits a huge page from which the guest runs code.
@@ -68,6 +73,7 @@ impl Host {
             xsave_extra_words: (xsave_bytes.checked_sub(size_of::<kvm_xsave>()))
                 .map(|bytes| bytes.div_ceil(size_of::<u32>())),
             scales_tsc: kvm.check_extension(Cap::TscControl),
+            has_counters: !lacks(KVM_CAP_PMU_CAPABILITY),
             pre_faults: kvm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0,
             splits_code_pages: std::fs::read("/sys/module/kvm/parameters/nx_huge_pages")
                 .is_ok_and(|it| it.starts_with(b"Y")),

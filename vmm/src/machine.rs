@@ -109,7 +109,7 @@ impl Board {
             .zip(images)
             .try_for_each(|(index, image)| image.install(&vm, index))?;
         ram.install(&vm)?;
-        vm_state::prepare(&vm, shape.has_pit)?;
+        vm_state::prepare(&vm, host, shape.has_pit)?;
         Ok(Self {
             host,
             shape,

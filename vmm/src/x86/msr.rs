@@ -26,13 +26,18 @@ const MTRRS: [RangeInclusive<u32>; 5] = [
 ];
 
 /// Listed by KVM, but holding no state of a guest of ours.
-const NOT_SAVED: [RangeInclusive<u32>; 4] = [
+const NOT_SAVED: &[RangeInclusive<u32>] = &[
     // Hyper-V's interface and nested VMX, which CPUID does not offer.
     0x4000_0000..=0x4000_01ff,
     0x480..=0x491,
     // kvm-clock's wall clock, old and new: a command to write the time to memory once.
     0x11..=0x11,
     0x4b56_4d00..=0x4b56_4d00,
+    // What KVM could do for Intel's performance counters. No guest of ours can read it, and a host
+    // with fewer would refuse it.
+    0x345..=0x345,
+    // AMD's core counters. Without them, KVM can refuse to set what it lets us read.
+    0xc001_0200..=0xc001_020b,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -167,7 +172,7 @@ mod tests {
 
     #[test]
     fn the_deadline_is_restored_last_and_foreign_registers_never() {
-        let indices = to_save(&[TSC_DEADLINE, 0x4000_0001, TSC, 0x481, 0xda0]);
+        let indices = to_save(&[TSC_DEADLINE, 0x4000_0001, TSC, 0x481, 0x345, 0xda0]);
         assert_eq!(indices[..2], [TSC, 0xda0]);
         assert_eq!(
             indices[indices.len() - 2..],

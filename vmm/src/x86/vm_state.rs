@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_PIT_SPEAKER_DUMMY,
-    kvm_clock_data, kvm_irqchip, kvm_pit_config, kvm_pit_state2,
+    KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
+    KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap, kvm_irqchip,
+    kvm_pit_config, kvm_pit_state2,
 };
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
 
 use super::layout::KVM_TSS;
 use crate::error::{Context, Result};
+use crate::host::Host;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct VmState {
@@ -20,7 +22,16 @@ pub(crate) struct VmState {
 }
 
 /// Adds what must exist before the first vCPU.
-pub(crate) fn prepare(vm: &VmFd, has_pit: bool) -> Result<()> {
+pub(crate) fn prepare(vm: &VmFd, host: &Host, has_pit: bool) -> Result<()> {
+    // Four of AMD's counters are there whatever CPUID says, and would be backed by the host's.
+    if host.has_counters {
+        let none = kvm_enable_cap {
+            cap: KVM_CAP_PMU_CAPABILITY,
+            args: [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0],
+            ..kvm_enable_cap::default()
+        };
+        (vm.enable_cap(&none)).context("withhold the performance counters")?;
+    }
     vm.set_tss_address(KVM_TSS).context("place KVM's TSS")?;
     vm.create_irq_chip()
         .context("create the interrupt controllers")?;
