@@ -13,6 +13,7 @@ const TSC: u32 = 0x10;
 const TSC_DEADLINE: u32 = 0x6e0;
 const MISC_ENABLE: u32 = 0x1a0;
 const FAST_STRINGS: u64 = 1;
+const DEBUG_CONTROL: u32 = 0x1d9;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const MTRRS_ON_WRITE_BACK: u64 = 1 << 11 | 6;
 
@@ -151,6 +152,26 @@ pub(crate) fn rearm_expired_timer(msrs: &mut [Msr]) {
         if msr.index == TSC_DEADLINE && msr.value == 0 {
             msr.value = now.map_or(1, |tsc| tsc.value);
         }
+    }
+}
+
+/// The debug controls as they are after reset.
+const DEBUGGING_OFF: Msr = Msr {
+    index: DEBUG_CONTROL,
+    value: 0,
+};
+
+/// Spares the host's log a line for each restore: where AMD's last-branch records are missing, as
+/// they can be inside a virtual machine, KVM reports every write to the debug controls.
+pub(crate) fn omit_idle_debug_control(msrs: &mut Vec<Msr>) {
+    msrs.retain(|msr| *msr != DEBUGGING_OFF);
+}
+
+/// Does for a vCPU that has run what [`omit_idle_debug_control`] has left out.
+pub(crate) fn reset_debug_control(vcpu: &VcpuFd) -> Result<()> {
+    match read(vcpu, &[DEBUG_CONTROL])?.as_slice() {
+        [] | [DEBUGGING_OFF] => Ok(()),
+        _ => write(vcpu, &[DEBUGGING_OFF]),
     }
 }
 

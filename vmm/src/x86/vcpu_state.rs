@@ -46,6 +46,7 @@ impl VcpuState {
         // and not missed.
         let mut msrs = msr::read(vcpu, &host.saved_msrs)?;
         msr::rearm_expired_timer(&mut msrs);
+        msr::omit_idle_debug_control(&mut msrs);
         let (xsave, xsave_extra) = get_xsave(vcpu, host).context("read the XSAVE area")?;
         Ok(Self {
             mp_state,
@@ -69,6 +70,7 @@ impl VcpuState {
         let mut sregs = self.sregs;
         sregs.cr4 ^= CR4_GLOBAL_PAGES;
         vcpu.set_sregs(&sregs).context("flush the TLB")?;
+        msr::reset_debug_control(vcpu)?;
         match is_first {
             true => msr::upset_tsc(vcpu, &self.msrs, self.tsc_khz),
             false => Ok(()),
