@@ -41,6 +41,8 @@ pub(crate) struct Host {
     pub(crate) pre_faults: bool,
     /// On CPUs with the iTLB multihit erratum, KVM splits a huge page from which the guest runs code.
     pub(crate) splits_code_pages: bool,
+    /// Without EPT or NPT, KVM runs a guest on its own copies of the guest's page tables.
+    shadows_page_tables: bool,
 }
 
 impl Host {
@@ -75,8 +77,28 @@ impl Host {
             scales_tsc: kvm.check_extension(Cap::TscControl),
             has_counters: !lacks(KVM_CAP_PMU_CAPABILITY),
             pre_faults: kvm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0,
-            splits_code_pages: std::fs::read("/sys/module/kvm/parameters/nx_huge_pages")
-                .is_ok_and(|it| it.starts_with(b"Y")),
+            splits_code_pages: switch("kvm", "nx_huge_pages") == Some(true),
+            shadows_page_tables: switch("kvm_intel", "ept").or_else(|| switch("kvm_amd", "npt"))
+                == Some(false),
         })
     }
+
+    /// KVM updates shadow page tables only when the guest writes to its own. Nothing makes it drop
+    /// them short of removing a memory slot, which a confined monitor may not do.
+    pub(crate) fn allow_rollback(&self) -> Result<()> {
+        match self.shadows_page_tables {
+            true => Err(Error::Config(
+                "rolling back needs nested paging (EPT or NPT), which this host's KVM does not \
+                 use; start a new sandbox from the snapshot instead"
+                    .into(),
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+/// A kernel module's parameter that is either on or off, if the module is loaded.
+fn switch(module: &str, name: &str) -> Option<bool> {
+    let value = std::fs::read(format!("/sys/module/{module}/parameters/{name}")).ok()?;
+    Some(matches!(value.first()?, b'Y' | b'1'))
 }
