@@ -48,6 +48,7 @@ impl Control {
 
     /// A refusal has changed nothing. Any later failure ends the monitor.
     pub(super) fn roll_back(&mut self, order: RollBack, mut rights: Rights) -> Result<Reply> {
+        self.running.machine.host.allow_rollback()?;
         let state = MachineState::decode(&order.state)?;
         let socket: OwnedFd = rights.take().context("receive a socket")?;
         let files = (rights.take_many(order.memory_map.layers.len())).context("receive a layer")?;
