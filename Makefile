@@ -3,6 +3,7 @@
 # make test     the same, then lint and every test
 # make lint     only the linters
 # make soak     5,000 sandboxes, while their processes are killed at random
+# make test-hosts  sandboxes on an emulated Intel processor and on an older kernel
 # make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
 
 PREFIX ?= /usr/local
@@ -14,7 +15,7 @@ BUILT := $(CARGO_TARGET_DIR)/x86_64-unknown-linux-gnu/release
 # Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-.PHONY: all programs demo test lint soak install install-apparmor
+.PHONY: all programs demo test lint soak test-hosts install install-apparmor
 .NOTPARALLEL:
 
 all: programs
@@ -44,6 +45,10 @@ soak: all
 test-tools:
 	@scripts/prepare-host.sh test
 	@scripts/python-tools.sh
+
+test-hosts:
+	@scripts/prepare-host.sh hosts
+	cargo test --locked --test hosts -- --ignored
 
 # `sudo make install` installs what is built, and leaves no files of root's in the checkout.
 install: $(if $(SUDO_USER),,programs)

@@ -2,7 +2,7 @@
 # Checks that this machine can build keiki. On Debian and Ubuntu it installs the packages that are
 # missing, and elsewhere it names them.
 #
-# Usage: prepare-host.sh build|test
+# Usage: prepare-host.sh build|test|hosts
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=$1
@@ -64,9 +64,8 @@ is_present() {
 missing_packages() {
     local row
     while read -r -a row; do
-        [[ ${row[0]} == build || $purpose == test ]] || continue
         is_present "${row[1]}" || echo "${row[$1]}"
-    done < <(grep -E '^(build|test) ' scripts/packages.txt) | sort -u | paste -s -d ' '
+    done < <(grep -E "^(build|$purpose) " scripts/packages.txt) | sort -u | paste -s -d ' '
 }
 
 install_with_apt() {
@@ -103,7 +102,7 @@ install_packages() {
 check_system
 check_kvm
 check_rust
-check_space "${CARGO_TARGET_DIR:-target}" "$([[ $purpose == test ]] && echo 6 || echo 2)"
+check_space "${CARGO_TARGET_DIR:-target}" "$([[ $purpose == build ]] && echo 2 || echo 6)"
 check_space "${KEIKI_HOME:-${XDG_DATA_HOME:-$HOME/.local/share}/keiki}/cache" 4
 install_packages
-[[ $purpose == build ]] || add_rust_linters
+[[ $purpose != test ]] || add_rust_linters
