@@ -1,7 +1,11 @@
 //! Everything of a saved machine but its memory: the `state` file of a snapshot.
 
+use std::fmt;
+use std::marker::PhantomData;
+
 use kvm_bindings::kvm_cpuid_entry2;
-use serde::{Deserialize, Serialize};
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::devices::DevicesState;
 use crate::devices::virtio::fs::Fs;
@@ -12,10 +16,13 @@ use crate::{Failure, MAX_VCPUS};
 
 /// The version of the state's encoding, which is its first value.
 pub const STATE_VERSION: u32 = 1;
+/// KVM takes no more.
+const MAX_LEAVES: usize = kvm_bindings::KVM_MAX_CPUID_ENTRIES;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct MachineState {
     pub(crate) shape: Shape,
+    #[serde(deserialize_with = "at_most::<_, _, { MAX_VCPUS as usize }>")]
     pub(crate) vcpus: Vec<VcpuState>,
     pub(crate) vm: VmState,
     pub(crate) devices: DevicesState,
@@ -29,6 +36,7 @@ pub(crate) struct Shape {
     pub(crate) smt: bool,
     /// Whether there is an 8254 timer, which only older kernels need.
     pub(crate) has_pit: bool,
+    #[serde(deserialize_with = "at_most::<_, _, MAX_LEAVES>")]
     pub(crate) cpu_model: Vec<kvm_cpuid_entry2>,
 }
 
@@ -54,6 +62,42 @@ impl MachineState {
     }
 }
 
+/// Reads a list of up to `N` items, and gives up on a longer one before it has been read.
+///
+/// An item can be hundreds of times larger than its encoding, and an owner decodes what a monitor
+/// says that it has saved.
+pub(crate) fn at_most<'de, D, T, const N: usize>(input: D) -> std::result::Result<Vec<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    struct List<T, const N: usize>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>, const N: usize> Visitor<'de> for List<T, N> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            write!(f, "at most {N} items")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(
+            self,
+            mut input: A,
+        ) -> std::result::Result<Vec<T>, A::Error> {
+            let mut items = Vec::with_capacity(input.size_hint().unwrap_or(0).min(N));
+            while let Some(item) = input.next_element()? {
+                if items.len() == N {
+                    return Err(de::Error::invalid_length(N + 1, &self));
+                }
+                items.push(item);
+            }
+            Ok(items)
+        }
+    }
+
+    input.deserialize_seq(List::<T, N>(PhantomData))
+}
+
 /// The workspace's part of a sandbox's encoded state.
 pub fn workspace_state(state: &[u8]) -> std::result::Result<keiki_workspace::State, Failure> {
     let devices = MachineState::decode(state)?.devices.virtio;
@@ -66,11 +110,29 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::devices::MAX_DEVICES;
 
     #[test]
     fn a_newer_state_is_refused_by_version() {
         let refusal = MachineState::decode(&[99, 1, 2, 3]).err().unwrap();
         assert!(refusal.to_string().contains("version 99"));
+    }
+
+    /// An empty vCPU takes eleven bytes to write, and some 6 KiB once it has been read.
+    #[test]
+    fn a_list_that_is_too_long_is_refused_before_it_is_read() {
+        let shape = |leaves| (1u8, false, false, vec![0u8; leaves]);
+        let (vcpu, vm, serial) = ([0u8; 11], [0u8; 5], [0u8; 10]);
+        let decode = |leaves, vcpus, devices| {
+            let devices = (serial, None::<u8>, vec![[0u8; 12]; devices]);
+            let state = (STATE_VERSION, shape(leaves), vec![vcpu; vcpus], vm, devices);
+            let bytes = postcard::to_stdvec(&state).unwrap();
+            postcard::from_bytes::<(u32, MachineState)>(&bytes).is_ok()
+        };
+        assert!(decode(MAX_LEAVES, MAX_VCPUS.into(), MAX_DEVICES));
+        assert!(!decode(MAX_LEAVES + 1, 1, 1));
+        assert!(!decode(1, usize::from(MAX_VCPUS) + 1, 1));
+        assert!(!decode(1, 1, MAX_DEVICES + 1));
     }
 
     proptest! {

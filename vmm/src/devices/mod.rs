@@ -46,6 +46,7 @@ pub(crate) struct Devices {
 pub(crate) struct DevicesState {
     serial: SerialState,
     keyboard: Option<KeyboardState>,
+    #[serde(deserialize_with = "crate::state::at_most::<_, _, MAX_DEVICES>")]
     pub(crate) virtio: Vec<SavedDevice>,
 }
 

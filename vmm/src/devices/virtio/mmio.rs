@@ -30,6 +30,8 @@ const VENDOR: u32 = u32::from_le_bytes(*b"keik");
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 const FEATURES: u64 = VERSION_1 | EVENT_IDX;
+/// More than any device has.
+const MAX_QUEUES: usize = 64;
 const LIVE: u32 = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
 
 /// What the machine does with a device of any type.
@@ -56,6 +58,7 @@ pub(crate) struct SavedDevice {
     version: u16,
     payload: Vec<u8>,
     registers: Registers,
+    #[serde(deserialize_with = "crate::state::at_most::<_, _, MAX_QUEUES>")]
     queues: Vec<SavedQueue>,
     interrupt_status: u32,
     /// With EVENT_IDX, a guest that has rung once for these will not ring again.
