@@ -84,6 +84,18 @@ impl Progress {
         progress.credit.learn(request);
         progress
     }
+
+    /// Whether a device could have saved this.
+    pub(super) fn is_sound(&self) -> bool {
+        let shutdowns = self.guest_shutdown | self.host_shutdown | self.announced_shutdown;
+        self.ports.host != Ports::ANY
+            && self.backlog.len() <= WINDOW_BYTES as usize
+            && shutdowns & !NEITHER == 0
+            && matches!(
+                self.credit_op,
+                None | Some(op::CREDIT_UPDATE | op::CREDIT_REQUEST)
+            )
+    }
 }
 
 impl Connection {

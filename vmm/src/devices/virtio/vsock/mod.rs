@@ -329,6 +329,11 @@ impl Device for Vsock {
         if state.resets.len() > MAX_PENDING_RESETS + MAX_CONNECTIONS {
             return Err(Error::InvalidState("too many vsock connections".into()));
         }
+        if !state.kept.iter().all(Progress::is_sound) {
+            return Err(Error::InvalidState(
+                "its vsock connection is malformed".into(),
+            ));
+        }
         self.guest_has_spoken = true;
         self.resets = state.resets.into();
         self.next_port = state.next_port;

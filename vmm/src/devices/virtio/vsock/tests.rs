@@ -76,17 +76,23 @@ impl Guest {
         self.send(op::RESPONSE, 0, b"");
     }
 
-    fn send(&mut self, op: u16, flags: u32, payload: &[u8]) {
-        let header = Header {
+    fn header(&self, op: u16) -> Header {
+        Header {
             src_cid: GUEST_CID.into(),
             dst_cid: HOST_CID.into(),
             src_port: self.ports.guest.into(),
             dst_port: self.ports.host.into(),
-            len: (payload.len() as u32).into(),
-            flags: flags.into(),
             buf_alloc: self.buffer.into(),
             fwd_cnt: self.consumed.into(),
             ..Header::to_guest(self.ports, op)
+        }
+    }
+
+    fn send(&mut self, op: u16, flags: u32, payload: &[u8]) {
+        let header = Header {
+            len: (payload.len() as u32).into(),
+            flags: flags.into(),
+            ..self.header(op)
         };
         let (first, second) = payload.split_at(payload.len() / 3);
         self.driver
@@ -234,6 +240,56 @@ fn a_copy_carries_on_with_the_kept_connection_and_resets_the_others() {
     assert_eq!(read_all(&mut second_host).0, b"from the copy");
     assert_eq!(read_all(&mut other_host).0, b"from the source");
     assert_eq!(read_all(&mut first_host), (Vec::new(), false));
+}
+
+#[test]
+fn a_saved_connection_that_no_device_would_have_is_refused() {
+    let restore = |host: u32, backlog: usize, credit_op: u16| {
+        let (open, credit, shutdowns) = (3u8, [0u8; 6], [0u8; 3]);
+        let backlog = vec![0u8; backlog];
+        let kept = (
+            (host, PORT),
+            open,
+            credit,
+            backlog,
+            shutdowns,
+            Some(credit_op),
+        );
+        let bytes = postcard::to_stdvec(&(Some(kept), [0u8; 2])).unwrap();
+        let mut device = Vsock::new(Some(socket_pair().1)).unwrap();
+        device
+            .restore(postcard::from_bytes(&bytes).unwrap())
+            .is_ok()
+    };
+    assert!(restore(1, WINDOW_BYTES as usize, op::CREDIT_UPDATE));
+    assert!(!restore(1, WINDOW_BYTES as usize + 1, op::CREDIT_UPDATE));
+    assert!(!restore(Ports::ANY, 0, op::CREDIT_UPDATE));
+    // The device would try for ever to send data that it does not have.
+    assert!(!restore(1, 0, op::DATA));
+}
+
+#[test]
+fn a_packet_that_claims_more_than_it_holds_fails_the_device() {
+    let (mut guest, mut host) = Guest::connected(1 << 18);
+    let header = Header {
+        len: u32::MAX.into(),
+        ..guest.header(op::DATA)
+    };
+    (guest.driver).offer(FROM_GUEST, &[header.as_bytes(), b"short"], &[]);
+    let failure = guest.driver.device.process().unwrap_err();
+    assert_eq!(failure.violation, Violation::ShortBuffer);
+    assert_eq!(read_all(&mut host), (Vec::new(), false));
+}
+
+#[test]
+fn resets_for_a_guest_that_takes_none_do_not_pile_up() {
+    let (mut guest, _host) = Guest::connected(1 << 18);
+    for port in 0..MAX_PENDING_RESETS as u32 + 9 {
+        guest.ports.host = port;
+        guest.send(op::REQUEST, 0, b"");
+    }
+    let pending = guest.driver.device.with(|vsock| vsock.resets.len());
+    assert_eq!((pending, guest.connections()), (MAX_PENDING_RESETS, 1));
 }
 
 #[derive(Clone, Debug)]
