@@ -48,7 +48,7 @@ impl vm_superio::Trigger for Irq {
 }
 
 /// Counts the edges, for tests.
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 impl IrqChip for std::sync::atomic::AtomicU32 {
     fn pulse(&self, _line: u32) {
         self.fetch_add(1, std::sync::atomic::Ordering::SeqCst);

@@ -1,7 +1,13 @@
 //! A guest's driver for tests, which talks to a device through its registers and rings alone.
 
+#![allow(
+    clippy::unwrap_used,
+    clippy::indexing_slicing,
+    reason = "only tests and fuzzers have a driver"
+)]
+
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
@@ -11,30 +17,39 @@ use super::{Device, Failure};
 use crate::devices::irq::Irq;
 use crate::memory::Ram;
 
-pub(super) const RAM_BYTES: usize = 16 << 20;
-pub(super) const NEXT: u16 = 1;
-pub(super) const WRITE: u16 = 2;
-pub(super) const SIZE: u16 = 8;
+pub(crate) const RAM_BYTES: usize = 16 << 20;
+pub(crate) const NEXT: u16 = 1;
+pub(crate) const WRITE: u16 = 2;
+pub(crate) const SIZE: u16 = 8;
 /// Each descriptor has a buffer of this size to itself.
 const SLOT_BYTES: u64 = 128 << 10;
 
-pub(super) struct Driver<D> {
-    pub(super) device: Mmio<D>,
-    pub(super) memory: &'static GuestMemoryMmap,
+/// An address, a length, flags and the index of the next.
+pub(crate) type Descriptor = (u64, u32, u16, u16);
+
+pub(crate) struct Driver<D> {
+    pub(crate) device: Mmio<D>,
+    pub(crate) memory: &'static GuestMemoryMmap,
+    #[cfg_attr(not(test), expect(dead_code, reason = "no fuzzer counts them"))]
     edges: Arc<AtomicU32>,
     /// For each queue: the next descriptor, and the next places in its two rings.
-    cursors: Vec<[u16; 3]>,
+    pub(crate) cursors: Vec<[u16; 3]>,
 }
 
-fn table(queue: usize) -> u64 {
+/// RAM is never unmapped.
+pub(crate) fn new_ram() -> &'static Ram {
+    Box::leak(Box::new(Ram::zeroed(RAM_BYTES, false).unwrap()))
+}
+
+pub(crate) fn table(queue: usize) -> u64 {
     0x1000 * (1 + queue as u64)
 }
 
-fn offered(queue: usize) -> u64 {
+pub(crate) fn offered(queue: usize) -> u64 {
     table(queue) + 0x400
 }
 
-fn used(queue: usize) -> u64 {
+pub(crate) fn used(queue: usize) -> u64 {
     table(queue) + 0x800
 }
 
@@ -44,8 +59,12 @@ fn slot(queue: usize, index: u16) -> u64 {
 
 impl<D: Device> Driver<D> {
     /// A device that no driver has touched.
-    pub(super) fn cold(device: D) -> Self {
-        let ram = &*Box::leak(Box::new(Ram::zeroed(RAM_BYTES, false).unwrap()));
+    #[cfg(test)]
+    pub(crate) fn cold(device: D) -> Self {
+        Self::in_ram(device, new_ram())
+    }
+
+    pub(crate) fn in_ram(device: D, ram: &'static Ram) -> Self {
         let (memory, edges) = (ram.guest(), Arc::<AtomicU32>::default());
         Self {
             device: Mmio::new(device, ram, Irq::new(edges.clone(), 5)).unwrap(),
@@ -55,18 +74,29 @@ impl<D: Device> Driver<D> {
         }
     }
 
-    pub(super) fn new(device: D) -> Self {
+    #[cfg(test)]
+    pub(crate) fn new(device: D) -> Self {
         let mut driver = Self::cold(device);
         driver.start();
         driver
     }
 
     /// Resets the device and brings it up as Linux does, with all its features.
-    pub(super) fn start(&mut self) {
+    pub(crate) fn start(&mut self) {
+        self.start_without(0);
+    }
+
+    /// Leaves out the `declined` ones among the first 32 features.
+    pub(crate) fn start_without(&mut self, declined: u32) {
+        for queue in 0..self.cursors.len() {
+            self.cursors[queue] = [0; 3];
+            self.store(offered(queue), [0u32; 8]);
+            self.store(used(queue), 0u32);
+        }
         let mut writes = vec![(VIRTIO_MMIO_STATUS, 0), (VIRTIO_MMIO_STATUS, 3)];
-        for page in 0..2 {
+        for (page, declined) in [(0, declined), (1, 0)] {
             self.write(VIRTIO_MMIO_DEVICE_FEATURES_SEL, page).unwrap();
-            let features = self.read(VIRTIO_MMIO_DEVICE_FEATURES);
+            let features = self.read(VIRTIO_MMIO_DEVICE_FEATURES) & !declined;
             writes.extend([
                 (VIRTIO_MMIO_DRIVER_FEATURES_SEL, page),
                 (VIRTIO_MMIO_DRIVER_FEATURES, features),
@@ -90,7 +120,8 @@ impl<D: Device> Driver<D> {
     }
 
     /// The same guest on a new device that is restored from this one.
-    pub(super) fn copy(&self, fresh: D) -> Self {
+    #[cfg(test)]
+    pub(crate) fn copy(&self, fresh: D) -> Self {
         let mut copy = Self::cold(fresh);
         self.device.pause().unwrap();
         let mut ram = vec![0; RAM_BYTES];
@@ -105,21 +136,28 @@ impl<D: Device> Driver<D> {
         copy
     }
 
-    pub(super) fn read(&self, register: u32) -> u32 {
+    pub(crate) fn read(&self, register: u32) -> u32 {
         let mut word = [0; 4];
         self.device.read(register.into(), &mut word);
         u32::from_le_bytes(word)
     }
 
-    pub(super) fn write(&self, register: u32, value: u32) -> Result<(), Failure> {
+    pub(crate) fn write(&self, register: u32, value: u32) -> Result<(), Failure> {
         self.device.write(register.into(), &value.to_le_bytes())
     }
 
-    pub(super) fn interrupts(&self) -> u32 {
-        self.edges.load(Ordering::SeqCst)
+    #[cfg(test)]
+    pub(crate) fn interrupts(&self) -> u32 {
+        self.edges.load(std::sync::atomic::Ordering::SeqCst)
     }
 
-    fn store<T: vm_memory::ByteValued>(&self, address: u64, value: T) {
+    /// Whether the device has asked for a turn of work since this was last called.
+    pub(crate) fn is_rung(&self) -> bool {
+        self.device.ring();
+        self.device.doorbell().read().unwrap() > 1
+    }
+
+    pub(crate) fn store<T: vm_memory::ByteValued>(&self, address: u64, value: T) {
         self.memory.write_obj(value, GuestAddress(address)).unwrap();
     }
 
@@ -127,19 +165,17 @@ impl<D: Device> Driver<D> {
         self.memory.read_obj(GuestAddress(address)).unwrap()
     }
 
-    pub(super) fn describe(
-        &self,
-        queue: usize,
-        index: u16,
-        (address, len, flags, next): (u64, u32, u16, u16),
-    ) {
-        let at = table(queue) + 16 * u64::from(index);
+    pub(crate) fn describe(&self, queue: usize, index: u16, descriptor: Descriptor) {
+        self.describe_at(table(queue) + 16 * u64::from(index), descriptor);
+    }
+
+    pub(crate) fn describe_at(&self, at: u64, (address, len, flags, next): Descriptor) {
         self.store(at, address);
         self.store(at + 8, len);
         self.store(at + 12, [flags, next]);
     }
 
-    pub(super) fn publish(&mut self, queue: usize, head: u16) {
+    pub(crate) fn publish(&mut self, queue: usize, head: u16) {
         let place = self.cursors[queue][1];
         self.cursors[queue][1] = place.wrapping_add(1);
         self.store(offered(queue) + 4 + 2 * u64::from(place % SIZE), head);
@@ -147,7 +183,7 @@ impl<D: Device> Driver<D> {
     }
 
     /// Offers a chain of the `readable` parts and then of empty buffers of the `writable` sizes.
-    pub(super) fn offer(&mut self, queue: usize, readable: &[&[u8]], writable: &[u32]) {
+    pub(crate) fn offer(&mut self, queue: usize, readable: &[&[u8]], writable: &[u32]) {
         let head = self.cursors[queue][0];
         let parts = (readable.iter().map(|bytes| (*bytes, bytes.len() as u32, 0)))
             .chain(writable.iter().map(|len| (&[][..], *len, WRITE)));
@@ -173,7 +209,7 @@ impl<D: Device> Driver<D> {
     }
 
     /// What the device wrote to the next chain that it has completed.
-    pub(super) fn take(&mut self, queue: usize) -> Option<Vec<u8>> {
+    pub(crate) fn take(&mut self, queue: usize) -> Option<Vec<u8>> {
         let place = self.cursors[queue][2];
         if place == self.load::<u16>(used(queue) + 2) {
             return None;

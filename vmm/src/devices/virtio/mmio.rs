@@ -408,4 +408,6 @@ impl<D: Device> Inner<D> {
 }
 
 #[cfg(test)]
+mod hostile;
+#[cfg(test)]
 mod tests;

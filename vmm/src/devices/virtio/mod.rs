@@ -6,14 +6,16 @@
 pub(crate) mod balloon;
 pub(crate) mod block;
 mod buffers;
-#[cfg(test)]
-mod driver;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(super) mod driver;
 pub(crate) mod entropy;
 pub(crate) mod fs;
 pub(crate) mod mmio;
 pub(crate) mod net;
 pub(crate) mod pmem;
 mod queue;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(super) mod specimens;
 pub(crate) mod vsock;
 
 use std::os::fd::BorrowedFd;

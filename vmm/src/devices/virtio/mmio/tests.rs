@@ -1,51 +1,11 @@
-use keiki_workspace::{Owner, Server};
 use proptest::prelude::*;
 use vm_memory::GuestAddress;
 
 use super::*;
-use crate::devices::limiter::{Limiter, Limits};
-use crate::devices::virtio::balloon::{Balloon, BalloonSpec};
-use crate::devices::virtio::block::{Block, Disk, DriveSpec};
-use crate::devices::virtio::driver::{Driver, NEXT, RAM_BYTES, SIZE, WRITE};
-use crate::devices::virtio::entropy::Entropy;
-use crate::devices::virtio::fs::Fs;
-use crate::devices::virtio::net::tests::net;
+use crate::devices::virtio::driver::{Driver, SIZE};
 use crate::devices::virtio::pmem::Pmem;
+use crate::devices::virtio::specimens::{balloon, block, entropy, fs, net, pmem};
 use crate::devices::virtio::vsock::Vsock;
-
-fn pmem() -> Pmem {
-    Pmem::new(GuestAddress(1 << 32), 2 << 20)
-}
-
-fn fs() -> Fs {
-    Fs::new(Server::new(Owner { uid: 7, gid: 8 }))
-}
-
-fn block() -> Block {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    file.as_file().set_len(1 << 20).unwrap();
-    let disk = Disk::open(file.path(), false).unwrap().into();
-    Block::new(&DriveSpec {
-        disk,
-        flushes: true,
-        asynchronous: false,
-        limits: Limits::default(),
-    })
-    .unwrap()
-}
-
-fn entropy() -> Entropy {
-    Entropy(Limiter::new(Limits::default()).unwrap())
-}
-
-fn balloon() -> Balloon {
-    Balloon::new(BalloonSpec::default()).unwrap()
-}
-
-fn is_rung(device: &dyn Transport) -> bool {
-    device.doorbell().write(1).unwrap();
-    device.doorbell().read().unwrap() > 1
-}
 
 #[test]
 fn a_request_is_completed_with_one_interrupt() {
@@ -96,23 +56,6 @@ fn features_that_were_not_offered_are_refused() {
 }
 
 #[test]
-fn bad_chains_are_named() {
-    let ram_end = RAM_BYTES as u64;
-    for (descriptor, violation) in [
-        ((0x9000, 4, WRITE | NEXT, 0), Violation::Chain),
-        ((0x9000, 4, WRITE | NEXT, SIZE), Violation::Chain),
-        ((ram_end - 2, 4, WRITE, 0), Violation::Address),
-        ((u64::MAX, u32::MAX, WRITE, 0), Violation::Address),
-        ((0x9000, 3, WRITE, 0), Violation::ShortBuffer),
-    ] {
-        let mut driver = Driver::new(pmem());
-        driver.describe(0, 0, descriptor);
-        driver.publish(0, 0);
-        assert_eq!(driver.device.process().unwrap_err().violation, violation);
-    }
-}
-
-#[test]
 fn a_paused_device_leaves_its_queues_alone() {
     let mut driver = Driver::new(pmem());
     driver.device.pause().unwrap();
@@ -127,7 +70,7 @@ fn a_paused_device_leaves_its_queues_alone() {
 /// What every device must do across a snapshot.
 fn survives_a_snapshot<D: Device>(make: impl Fn() -> D, queue: usize) {
     let mut source = Driver::new(make());
-    assert!(!is_rung(&source.copy(make()).device));
+    assert!(!source.copy(make()).is_rung());
 
     // One request's interrupt is unacknowledged, and another's doorbell is lost with the source.
     source.offer(queue, &[&[0; 44]], &[64]);
@@ -136,7 +79,7 @@ fn survives_a_snapshot<D: Device>(make: impl Fn() -> D, queue: usize) {
     source.offer(queue, &[&[0; 44]], &[64]);
     let mut copy = source.copy(make());
     assert_eq!(copy.interrupts(), 1);
-    assert!(is_rung(&copy.device));
+    assert!(copy.is_rung());
     for driver in [&mut source, &mut copy] {
         driver.device.process().unwrap();
         assert!(driver.take(queue).is_some());
@@ -152,7 +95,7 @@ fn every_device_survives_a_snapshot() {
     survives_a_snapshot(block, 0);
     survives_a_snapshot(entropy, 0);
     survives_a_snapshot(balloon, 1);
-    survives_a_snapshot(|| net().0, 1);
+    survives_a_snapshot(|| net(None).0, 1);
 }
 
 #[test]
@@ -202,7 +145,7 @@ proptest! {
         recovers(block(), 0, &writes, &descriptors);
         recovers(entropy(), 0, &writes, &descriptors);
         (0..3).for_each(|queue| recovers(balloon(), queue, &writes, &descriptors));
-        (0..2).for_each(|queue| recovers(net().0, queue, &writes, &descriptors));
+        (0..2).for_each(|queue| recovers(net(None).0, queue, &writes, &descriptors));
         recovers(Vsock::new(None).unwrap(), 1, &writes, &descriptors);
     }
 }

@@ -34,10 +34,10 @@ impl Inbox {
         } else {
             HEADER_BYTES
         };
-        while self.bytes < needed {
+        // A guest whose whole ring is smaller than that can only offer the same chains again.
+        while self.bytes < needed && self.chains.len() < queue.size() {
             let Some(chain) = queue.pop()? else {
-                // A guest whose whole ring is smaller than that can offer no more.
-                return Ok(self.chains.len() >= queue.size());
+                return Ok(false);
             };
             if chain.writable.len() < HEADER_BYTES {
                 return Err(Violation::ShortBuffer);

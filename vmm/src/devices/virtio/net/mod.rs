@@ -250,36 +250,14 @@ impl Device for Net {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
-    use std::os::fd::OwnedFd;
-    use std::os::unix::net::UnixDatagram;
-
-    use super::*;
+mod tests {
     use crate::devices::virtio::driver::Driver;
     use crate::devices::virtio::mmio::Transport;
-
-    /// A datagram socket keeps frames apart just as a TAP does.
-    pub(in super::super) fn net() -> (Net, UnixDatagram) {
-        let (near, far) = UnixDatagram::pair().unwrap();
-        far.set_nonblocking(true).unwrap();
-        let tap = Arc::new(Tap {
-            file: OwnedFd::from(far).into(),
-            name: String::new(),
-        });
-        let spec = InterfaceSpec {
-            tap,
-            mac: None,
-            mtu: None,
-            to_guest: Limits::default(),
-            from_guest: Limits::default(),
-            responder: None,
-        };
-        (Net::new(spec).unwrap(), near)
-    }
+    use crate::devices::virtio::specimens::net;
 
     #[test]
     fn a_frame_is_spread_over_the_buffers_that_it_needs_in_a_copy_too() {
-        let ((device, _), (fresh, host)) = (net(), net());
+        let ((device, _), (fresh, host)) = (net(None), net(None));
         let mut source = Driver::new(device);
         (0..3).for_each(|_| source.offer(0, &[], &[30_000]));
         source.device.process().unwrap();
@@ -298,7 +276,7 @@ pub(super) mod tests {
 
     #[test]
     fn a_runt_is_dropped_and_the_next_frame_goes_out_whole() {
-        let (device, host) = net();
+        let (device, host) = net(None);
         let mut driver = Driver::new(device);
         driver.offer(1, &[&[1; 20]], &[]);
         driver.offer(1, &[&[0; 12], &[2; 60]], &[]);

@@ -15,8 +15,8 @@ use super::HEADER_BYTES;
 /// An open TAP device, whose frames have virtio's header.
 #[derive(Debug)]
 pub struct Tap {
-    pub(super) file: File,
-    pub(super) name: String,
+    pub(in super::super) file: File,
+    pub(in super::super) name: String,
 }
 
 fn checked(result: c_int) -> io::Result<()> {
