@@ -252,3 +252,6 @@ impl Drop for Monitor {
 fn nonsense() -> Failure {
     Failure::other(NONSENSE)
 }
+
+#[cfg(test)]
+mod tests;
