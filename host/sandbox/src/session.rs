@@ -19,6 +19,8 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 use crate::{Captured, Event, Outcome, Reason, Stream, printable};
 
 const WINDOW: usize = WINDOW_BYTES as usize;
+/// Credit is granted once the caller has taken this much of a stream.
+const CREDIT_BYTES: usize = WINDOW / 4;
 /// How long the host listens for a guest to report a timeout before it ends the machine itself.
 const GRACE: Duration = Duration::from_secs(5);
 /// And how much output it takes meanwhile: more than a guest can hold back for a job that has ended.
@@ -26,7 +28,7 @@ const GRACE_BYTES: usize = Captured::MAX_BYTES + 8 * WINDOW;
 /// What a cell is given beyond its timeout when the interpreter must first be started again.
 const RESTART_TIME: Duration = Duration::from_secs(120);
 /// The most events that wait for the caller. Credit bounds their bytes, but not their number.
-const MAX_QUEUED_EVENTS: usize = 1 << 20;
+const MAX_QUEUED_EVENTS: u64 = 1 << 20;
 
 /// Why a connection is of no more use.
 #[derive(Debug, PartialEq, Eq)]
@@ -67,14 +69,25 @@ struct JobState {
     input_room: usize,
     /// For each [`Stream`], the bytes received and those taken by the caller since the last credit.
     flows: [(usize, usize); 3],
+    /// Those that wait for the caller, each with its number among all jobs' events.
+    events: VecDeque<(u64, Event)>,
+    /// Whether an [`Event::InputRoom`] is among them.
+    has_room_event: bool,
 }
 
 pub(crate) struct Session {
     stream: UnixStream,
     decoder: Decoder,
     outbox: VecDeque<u8>,
+    /// How much of the outbox must be sent before no credit is left in it. No more is granted
+    /// meanwhile, or a guest that spends credit without reading it could make the outbox grow.
+    until_credited: usize,
+    /// The streams that are owed credit.
+    owed: Vec<(JobId, Stream)>,
     jobs: BTreeMap<JobId, JobState>,
-    events: VecDeque<Event>,
+    /// How many events there have been, and how many of them the caller has taken.
+    arrived: u64,
+    delivered: u64,
     pub(crate) answer: Option<Answer>,
     /// How many have not been answered.
     pings: usize,
@@ -88,8 +101,11 @@ impl Session {
             stream,
             decoder: Decoder::new(),
             outbox: VecDeque::new(),
+            until_credited: 0,
+            owed: Vec::new(),
             jobs: BTreeMap::new(),
-            events: VecDeque::new(),
+            arrived: 0,
+            delivered: 0,
             answer: None,
             pings: 0,
             interpreter: None,
@@ -112,16 +128,21 @@ impl Session {
 
     /// Sends what the socket takes. A closed one shows when it is read.
     pub(crate) fn flush(&mut self) {
-        while let (front @ [_, ..], _) = self.outbox.as_slices() {
-            match send(
-                &self.stream,
-                front,
-                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-            ) {
-                Ok(sent) => drop(self.outbox.drain(..sent)),
-                Err(Errno::AGAIN) => return,
-                Err(_) => self.outbox.clear(),
+        loop {
+            if self.until_credited == 0 {
+                self.grant_credit();
             }
+            let (front @ [_, ..], _) = self.outbox.as_slices() else {
+                return;
+            };
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            let gone = match send(&self.stream, front, flags) {
+                Ok(sent) => sent,
+                Err(Errno::AGAIN) => return,
+                Err(_) => self.outbox.len(),
+            };
+            self.outbox.drain(..gone);
+            self.until_credited = self.until_credited.saturating_sub(gone);
         }
     }
 
@@ -136,6 +157,8 @@ impl Session {
             late_bytes: 0,
             input_room: WINDOW,
             flows: Default::default(),
+            events: VecDeque::new(),
+            has_room_event: false,
         };
         self.jobs.insert(id, state);
         self.start_clocks();
@@ -196,30 +219,39 @@ impl Session {
 
     /// The oldest event that has arrived, for the job `only` or for any.
     pub(crate) fn take_event(&mut self, only: Option<JobId>) -> Option<Event> {
-        let job_of = |event: &Event| match event {
-            Event::Output(id, ..) | Event::InputRoom(id) | Event::Finished(id, _) => *id,
-        };
-        let place =
-            (self.events.iter()).position(|event| only.is_none_or(|id| id == job_of(event)))?;
-        let event = self.events.remove(place)?;
+        let oldest = |(id, job): (&JobId, &JobState)| Some((job.events.front()?.0, *id));
+        let id = only.or_else(|| Some(self.jobs.iter().filter_map(oldest).min()?.1))?;
+        let job = self.jobs.get_mut(&id)?;
+        let (_, event) = job.events.pop_front()?;
+        self.delivered += 1;
         match &event {
-            Event::Output(id, stream, bytes) => self.consumed(*id, *stream, bytes.len()),
-            Event::Finished(id, _) => drop(self.jobs.remove(id)),
-            Event::InputRoom(_) => {}
+            Event::Output(_, stream, bytes) => self.consumed(id, *stream, bytes.len()),
+            Event::Finished(..) => drop(self.jobs.remove(&id)),
+            Event::InputRoom(_) => job.has_room_event = false,
         }
         Some(event)
     }
 
+    fn flow(&mut self, id: JobId, stream: Stream) -> Option<&mut (usize, usize)> {
+        self.jobs.get_mut(&id)?.flows.get_mut(stream as usize)
+    }
+
     fn consumed(&mut self, id: JobId, stream: Stream, len: usize) {
-        let flow = self
-            .jobs
-            .get_mut(&id)
-            .and_then(|job| job.flows.get_mut(stream as usize));
-        let Some((received, taken)) = flow else {
+        let Some((_, taken)) = self.flow(id, stream) else {
             return;
         };
-        *taken += len;
-        if *taken >= WINDOW / 4 {
+        let before = std::mem::replace(taken, *taken + len);
+        if before < CREDIT_BYTES && *taken >= CREDIT_BYTES {
+            self.owed.push((id, stream));
+            self.flush();
+        }
+    }
+
+    fn grant_credit(&mut self) {
+        while let Some((id, stream)) = self.owed.pop() {
+            let Some((received, taken)) = self.flow(id, stream) else {
+                continue;
+            };
             let bytes = std::mem::take(taken);
             *received -= bytes;
             let stream = match stream {
@@ -228,7 +260,7 @@ impl Session {
                 Stream::Results => keiki_protocol::Stream::Results,
             };
             self.tell(&Request::Credit(id, Credit::new(stream, bytes as u32)));
-            self.flush();
+            self.until_credited = self.outbox.len();
         }
     }
 
@@ -290,7 +322,7 @@ impl Session {
     }
 
     fn take_frame(&mut self, frame: Frame<'_>) -> Result<(), Broken> {
-        if self.events.len() > MAX_QUEUED_EVENTS {
+        if self.arrived - self.delivered > MAX_QUEUED_EVENTS {
             return Err(Broken::Protocol("sent too many frames".into()));
         }
         match frame {
@@ -302,8 +334,8 @@ impl Session {
             Frame::Credit(id, credit) => {
                 let job = self.running(id)?;
                 job.input_room = WINDOW.min(job.input_room + credit.bytes as usize);
-                if !self.events.contains(&Event::InputRoom(id)) {
-                    self.events.push_back(Event::InputRoom(id));
+                if !std::mem::replace(&mut job.has_room_event, true) {
+                    self.report(id, Event::InputRoom(id));
                 }
             }
             Frame::Exit(id, exit) => self.finish(id, exit.into())?,
@@ -338,7 +370,7 @@ impl Session {
     }
 
     fn take_output(&mut self, id: JobId, stream: Stream, bytes: &[u8]) -> Result<(), Broken> {
-        let job = self.running(id)?;
+        let (last, job) = (self.arrived, self.running(id)?);
         if job
             .deadline
             .is_some_and(|deadline| deadline < Instant::now())
@@ -353,15 +385,22 @@ impl Session {
                 ));
             }
         }
-        match self.events.back_mut() {
-            Some(Event::Output(job, kind, earlier)) if (*job, *kind) == (id, stream) => {
+        match job.events.back_mut() {
+            Some((number, Event::Output(_, kind, earlier)))
+                if (*number, *kind) == (last, stream) =>
+            {
                 earlier.extend(bytes)
             }
-            _ => self
-                .events
-                .push_back(Event::Output(id, stream, bytes.to_vec())),
+            _ => self.report(id, Event::Output(id, stream, bytes.to_vec())),
         }
         Ok(())
+    }
+
+    fn report(&mut self, id: JobId, event: Event) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            self.arrived += 1;
+            job.events.push_back((self.arrived, event));
+        }
     }
 
     pub(crate) fn finish(&mut self, id: JobId, outcome: Outcome) -> Result<(), Broken> {
@@ -370,94 +409,11 @@ impl Session {
         if let Some(Turn { user, is_last }) = job.turn.take() {
             self.interpreter = (!is_last && outcome.reason == Reason::Exited).then_some(user);
         }
-        self.events.push_back(Event::Finished(id, outcome));
+        self.report(id, Event::Finished(id, outcome));
         self.start_clocks();
         Ok(())
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use keiki_protocol::Exit;
-
-    use super::*;
-
-    const JOB: JobId = JobId(1);
-
-    fn turn(user: &str) -> Option<Turn> {
-        Some(Turn {
-            user: user.into(),
-            is_last: false,
-        })
-    }
-
-    /// A session with one job, whose guest sends `frames` and hangs up.
-    fn hear(frames: &[Frame<'_>]) -> (Session, Broken) {
-        let (near, mut far) = UnixStream::pair().unwrap();
-        let mut bytes = Vec::new();
-        frames
-            .iter()
-            .for_each(|frame| frame.encode(&mut bytes).unwrap());
-        std::thread::spawn(move || far.write_all(&bytes));
-        let mut session = Session::new(near);
-        session.track(JOB, None, None);
-        loop {
-            if let Err(broken) = session.exchange(None, &[]) {
-                return (session, broken);
-            }
-        }
-    }
-
-    #[test]
-    fn output_beyond_the_window_ends_the_connection() {
-        let frames = vec![Frame::Stdout(JOB, &[0; MAX_DATA_BYTES]); WINDOW / MAX_DATA_BYTES + 1];
-        let (_, broken) = hear(&frames);
-        assert_eq!(
-            broken,
-            Broken::Protocol("sent more output than it had credit for".into())
-        );
-    }
-
-    #[test]
-    fn nothing_is_taken_for_a_job_after_its_end() {
-        let (mut session, broken) = hear(&[
-            Frame::Exit(JOB, Exit::default()),
-            Frame::Stdout(JOB, b"late"),
-        ]);
-        assert!(matches!(broken, Broken::Protocol(what) if what.contains("not running")));
-        assert!(matches!(
-            session.take_event(None),
-            Some(Event::Finished(JOB, _))
-        ));
-        assert_eq!(session.take_event(None), None);
-    }
-
-    #[test]
-    fn a_guest_cannot_grant_more_than_a_window() {
-        let lavish = Frame::Credit(JOB, Credit::new(keiki_protocol::Stream::Stdin, u32::MAX));
-        let (mut session, _) = hear(&[lavish.clone(), lavish]);
-        assert_eq!(session.write_input(JOB, &vec![0; 3 * WINDOW]), WINDOW);
-        assert_eq!(session.input_room(JOB), 0);
-    }
-
-    #[test]
-    fn a_queued_cells_clock_starts_with_its_turn() {
-        let mut session = Session::new(UnixStream::pair().unwrap().0);
-        session.track(JOB, turn("user"), None);
-        session.track(JobId(2), turn("user"), Some(Duration::from_secs(1)));
-        assert_eq!(session.jobs[&JobId(2)].deadline, None);
-        session.finish(JOB, Exit::default().into()).unwrap();
-        assert!(session.jobs[&JobId(2)].deadline.unwrap() < Instant::now() + RESTART_TIME / 2);
-    }
-
-    #[test]
-    fn a_cell_that_waits_for_a_new_interpreter_is_given_the_time() {
-        let mut session = Session::new(UnixStream::pair().unwrap().0);
-        session.interpreter = Some("user".into());
-        let began = Instant::now();
-        session.track(JOB, turn("root"), Some(Duration::from_secs(1)));
-        assert!(session.jobs[&JOB].deadline.unwrap() > began + RESTART_TIME);
-    }
-}
+mod tests;
