@@ -4,6 +4,7 @@
 # make lint     only the linters
 # make soak     5,000 sandboxes, while their processes are killed at random
 # make test-hosts  sandboxes on an emulated Intel processor and on an older kernel
+# make fuzz     run each fuzz target, or only FUZZ_TARGET, for FUZZ_SECONDS (600)
 # make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
 
 PREFIX ?= /usr/local
@@ -40,6 +41,10 @@ lint: test-tools
 
 soak: all
 	KEIKI_SOAK_CYCLES=5000 KEIKI_LAUNCHER="$(BUILT)/keiki-launcher" cargo test --locked --test soak
+
+fuzz:
+	@scripts/prepare-host.sh test
+	@scripts/fuzz.sh $(FUZZ_TARGET)
 
 .PHONY: test-tools
 test-tools:

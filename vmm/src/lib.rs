@@ -25,6 +25,8 @@ mod threads;
 mod vcpu;
 mod x86;
 
+#[cfg(feature = "fuzzing")]
+pub use devices::fuzzing;
 pub use devices::virtio::fs::WORKSPACE_TAG;
 pub use jail::Gap;
 pub use machine::{MAX_VCPUS, Stop};

@@ -25,6 +25,8 @@ mod snapshot;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[cfg(feature = "fuzzing")]
+pub use api::fuzzing;
 pub use process::main;
 
 /// The release of Firecracker whose interface this is. Clients choose their requests by it.

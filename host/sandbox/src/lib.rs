@@ -64,6 +64,8 @@ pub use output::{Captured, CellResult, Event, Outcome, Output, Reason, Stream};
 pub use peer::Peer;
 pub use pool::Pool;
 pub use sandbox::Sandbox;
+#[cfg(feature = "fuzzing")]
+pub use session::fuzzing;
 pub use snapshot::Snapshot;
 pub use template::{Recipe, Template};
 pub use text::printable;

@@ -1,5 +1,7 @@
 //! The machine's devices, and the routing of a vCPU's accesses to them.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 pub(crate) mod irq;
 pub(crate) mod keyboard;
 pub(crate) mod limiter;

@@ -1,5 +1,7 @@
 //! The API's thread: it reads requests, and has the main thread carry them out.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod routes;
 mod server;
 

@@ -30,7 +30,7 @@ pub(super) struct Server {
     max_body_bytes: usize,
 }
 
-struct Client {
+pub(super) struct Client {
     socket: OwnedFd,
     input: Vec<u8>,
     output: Vec<u8>,
@@ -105,7 +105,7 @@ impl Server {
 }
 
 impl Client {
-    fn new(socket: OwnedFd) -> Self {
+    pub(super) fn new(socket: OwnedFd) -> Self {
         Self {
             socket,
             input: Vec::new(),
@@ -116,7 +116,7 @@ impl Client {
     }
 
     /// Goes as far as it can without waiting. Fails when the client has gone.
-    fn attend(
+    pub(super) fn attend(
         &mut self,
         max_body_bytes: usize,
         answer: &impl Fn(&Request) -> Response,
