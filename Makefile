@@ -16,7 +16,7 @@ BUILT := $(CARGO_TARGET_DIR)/x86_64-unknown-linux-gnu/release
 # Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-.PHONY: all programs demo test lint soak test-hosts install install-apparmor
+.PHONY: all programs demo test lint soak fuzz test-hosts install install-apparmor
 .NOTPARALLEL:
 
 all: programs
