@@ -3,12 +3,7 @@
 //! Each test puts this program on a disc and boots an emulator from it. There the program finds
 //! itself [`INSIDE`], and runs the [`checks`]. That takes minutes, so the tests are marked ignored.
 
-#![expect(
-    clippy::indexing_slicing,
-    clippy::panic,
-    clippy::unwrap_used,
-    reason = "this is how tests fail"
-)]
+#![expect(clippy::panic, clippy::unwrap_used, reason = "this is how tests fail")]
 
 mod checks;
 mod disc;
