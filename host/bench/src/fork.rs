@@ -99,8 +99,9 @@ fn fork(warm: &Snapshot, index: usize) -> Result<[Sample; 2]> {
 fn peers_pause(peer: &Firecracker<'_>, index: usize) -> Result<Sample> {
     let mut parent = Box::new(peer.start_tracking()?);
     perform(FIRECRACKER, &mut *parent, &large_change())?;
-    let pause = peer.save_changes(&parent)?;
     perform(FIRECRACKER, &mut *parent, &large_change_is_there())?;
+    // This resets the guest's connections, so nothing more can be asked of it.
+    let pause = peer.save_changes(&parent)?;
     parent.close();
     thread::sleep(SETTLE_TIME);
     Ok(Sample::new(PAUSE, FIRECRACKER, index, milliseconds(pause)))

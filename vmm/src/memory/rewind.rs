@@ -8,6 +8,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::slice;
 
 use keiki_snapshot::{MemoryMap, PAGE_SIZE, PageSet, byte_range};
@@ -16,6 +17,8 @@ use super::window::Window;
 use super::{FEW_PAGES, Memory};
 use crate::error::{Context, Result};
 
+/// Up to here, reading pages that are private already costs less than mapping their file to compare.
+const MAX_READ_PAGES: usize = 1024;
 /// Most changed pages differ in a few places, and only pieces of this size around them are written.
 const PIECE_BYTES: usize = 128;
 
@@ -94,6 +97,13 @@ impl Memory {
         };
         let (sources, zero) = target.sources(pages);
         for (file, pages) in sources {
+            if target.is_recent && pages.len() <= MAX_READ_PAGES {
+                for bytes in pages.runs().iter().map(byte_range) {
+                    // SAFETY: by the caller's promise.
+                    file.read_exact_at(unsafe { self.bytes_mut(&bytes) }?, bytes.start as u64)?;
+                }
+                continue;
+            }
             let window = Window::new(file, pages.end() * PAGE_SIZE, false)?;
             for bytes in each_page(&pages) {
                 // SAFETY: the page lies inside the window, whose file never changes, and the
@@ -108,15 +118,24 @@ impl Memory {
         each_page(&zero).try_for_each(|bytes| unsafe { self.put_page(&bytes, &[0; PAGE_SIZE]) })
     }
 
+    /// # Safety
+    ///
+    /// As for [`Self::rewind`], and no other slice of these bytes may be in use.
+    #[expect(clippy::mut_from_ref, reason = "RAM belongs to no thread")]
+    unsafe fn bytes_mut(&self, bytes: &Range<usize>) -> io::Result<&mut [u8]> {
+        let start = self.ram.mapping.pointer(bytes)?;
+        // SAFETY: the range lies inside RAM, which by the caller's promise nothing else is using.
+        Ok(unsafe { slice::from_raw_parts_mut(start.cast(), bytes.len()) })
+    }
+
     /// Writes only if it must, since the page may still be shared.
     ///
     /// # Safety
     ///
     /// As for [`Self::rewind`], and `saved` must be as long as `bytes`.
     unsafe fn put_page(&self, bytes: &Range<usize>, saved: &[u8]) -> io::Result<()> {
-        let start = self.ram.mapping.pointer(bytes)?;
-        // SAFETY: the range lies inside RAM, which by the caller's promise nothing else is using.
-        let page = unsafe { slice::from_raw_parts_mut(start.cast(), bytes.len()) };
+        // SAFETY: by the caller's promise.
+        let page = unsafe { self.bytes_mut(bytes) }?;
         if page != saved {
             let pieces = page.as_chunks_mut::<PIECE_BYTES>().0.iter_mut();
             (pieces.zip(saved.as_chunks().0)).for_each(|(piece, saved)| {
