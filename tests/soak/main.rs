@@ -3,12 +3,7 @@
 //! No answer may be wrong, and nothing may be left. `KEIKI_SOAK_CYCLES` sets the length, and
 //! `KEIKI_SOAK_SEED` the choice of victims.
 
-#![expect(
-    clippy::indexing_slicing,
-    clippy::panic,
-    clippy::unwrap_used,
-    reason = "this is how tests fail"
-)]
+#![expect(clippy::unwrap_used, reason = "this is how tests fail")]
 
 mod census;
 mod owner;

@@ -61,7 +61,7 @@ fn cycle(snapshot: &Snapshot, pool: &Pool, number: u64) -> Result<()> {
     let code = format!("'n' in dir(), open('tally', 'a').write('{number}'), (n := {number}) * n");
     let (digits, square) = (number.to_string().len(), number * number);
     check(&mut sandbox, &code, &format!("(False, {digits}, {square})"))?;
-    if number % KINDS == KINDS - 1 && number / KINDS % 4 == 0 {
+    if number % KINDS == KINDS - 1 && (number / KINDS).is_multiple_of(4) {
         sandbox = sandbox.fork(1)?.remove(0);
     }
     check(
@@ -70,7 +70,7 @@ fn cycle(snapshot: &Snapshot, pool: &Pool, number: u64) -> Result<()> {
         &format!("('tally {number}', {number})"),
     )?;
     assert_eq!(fs::read_to_string("tally").unwrap(), "tally ");
-    if number % 3 == 0 {
+    if number.is_multiple_of(3) {
         sandbox.close();
     }
     Ok(())
