@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
@@ -115,7 +116,7 @@ impl Record {
 
 #[derive(Debug)]
 pub(crate) struct Layer {
-    records: BTreeMap<NodeId, Record>,
+    records: HashMap<NodeId, Record>,
     entries: BTreeMap<Place, Entry>,
     bytes: usize,
     max_bytes: usize,
@@ -126,7 +127,7 @@ pub(crate) struct Layer {
 impl Layer {
     pub(crate) fn new(max_bytes: usize) -> Self {
         Self {
-            records: BTreeMap::new(),
+            records: HashMap::default(),
             entries: BTreeMap::new(),
             bytes: 0,
             max_bytes,
@@ -147,6 +148,7 @@ impl Layer {
         self.records.get(&node)
     }
 
+    /// In no order.
     pub(crate) fn records(&self) -> impl Iterator<Item = (NodeId, &Record)> {
         self.records.iter().map(|(&node, record)| (node, record))
     }
@@ -194,6 +196,8 @@ impl Layer {
     }
 
     pub(crate) fn entry(&self, place: &Place) -> Option<Entry> {
+        // Most directories have no record, and so no entries.
+        self.record(place.parent)?;
         self.entries.get(place).copied()
     }
 

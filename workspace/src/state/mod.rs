@@ -152,5 +152,7 @@ fn saved_records(tree: &Tree) -> Vec<(NodeId, Record)> {
         }
         (node, record)
     };
-    records.map(save).collect()
+    let mut saved = Vec::from_iter(records.map(save));
+    saved.sort_unstable_by_key(|(node, _)| *node);
+    saved
 }
