@@ -9,4 +9,6 @@ target/venv/bin/ruff check
 target/venv/bin/ruff format --check
 find . -path ./target -prune -o -name '*.sh' -exec shellcheck .ci/run {} +
 target/venv/bin/mypy
-cargo clippy --workspace --all-targets --locked -- -D warnings
+# Nothing is linked, so libFuzzer itself need not be built.
+CUSTOM_LIBFUZZER_PATH=/dev/null/libfuzzer.a \
+    cargo clippy --workspace --all-targets --features keiki-fuzz/libfuzzer --locked -- -D warnings

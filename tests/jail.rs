@@ -20,6 +20,8 @@ crate::tests![
     an_ordinary_users_monitors_are_jailed,
     a_forbidden_call_ends_a_monitor_and_is_named,
     a_missing_layer_is_named_with_its_fix,
+    landlock_holds_without_namespaces,
+    a_host_without_cgroup_v2_is_warned_of_each_limit,
     a_cgroup_that_cannot_hold_the_limits_is_refused,
 ];
 
@@ -108,7 +110,12 @@ impl Monitor {
         let read =
             |name| fs::read_to_string(Path::new("/sys/fs/cgroup").join(path).join(name)).unwrap();
         assert_eq!(read("cgroup.procs").lines().count(), 1);
-        for limit in ["memory.max", "cpu.max", "pids.max"] {
+        for limit in ["memory.max", "memory.swap.max", "cpu.max", "pids.max"] {
+            let path = Path::new("/sys/fs/cgroup").join(path).join(limit);
+            if limit.contains("swap") && !path.exists() && !keiki_emulator::is_inside() {
+                eprintln!("not checked: {limit}");
+                continue;
+            }
             assert!(!read(limit).starts_with("max"), "{limit}");
         }
     }
@@ -313,6 +320,68 @@ fn a_missing_layer_is_named_with_its_fix() {
     );
     let (_, report, _) = without_namespaces(&["doctor"]);
     assert!(names_it(&report), "{report}");
+}
+
+/// Whether this test runs here. If it needs more than this host has, it has run in the emulated one.
+fn runs_here(test: &str) -> bool {
+    let has_all = warm().jail_gaps().is_empty();
+    assert!(has_all || (!keiki_emulator::is_inside() && crate::in_emulated_host([test]) == 0));
+    has_all
+}
+
+/// `keiki`, in namespaces of its own in which `script` has taken something away.
+fn keiki_after(script: &str) -> Command {
+    let mut command = Command::new("unshare");
+    let script = format!(r#"{script} && exec "$@""#);
+    command.args([
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        &script,
+        "sh",
+        KEIKI,
+    ]);
+    command
+}
+
+fn landlock_holds_without_namespaces() {
+    if !runs_here("landlock_holds_without") {
+        return;
+    }
+    let parent = project(&[("ours/fixture", "ready\n"), ("beside", "")]);
+    let mut command = keiki_after("echo 0 > /proc/sys/user/max_user_namespaces");
+    command
+        .args(["run", "--workspace"])
+        .arg(parent.path().join("ours"));
+    let mut child = spawn_until_ready(command.args(["--", "cat", "fixture", "-"]));
+    let monitor = descendants(Pid::from_child(&child)).pop().unwrap();
+    let server = Intruder::enter(monitor.as_raw_pid(), "workspace");
+    let open = |name, flags| {
+        let path = parent.path().join(name);
+        server.open(libc::AT_FDCWD, path.to_str().unwrap(), flags)
+    };
+    assert_eq!(open("ours/fixture", libc::O_RDONLY), Ok(0));
+    assert_eq!(open("ours/fixture", libc::O_WRONLY), Err(Errno::ACCESS));
+    assert_eq!(open("beside", libc::O_RDONLY), Err(Errno::ACCESS));
+    assert_eq!(open("", libc::O_RDONLY), Err(Errno::ACCESS));
+    drop((server, child.stdin.take()));
+    assert!(child.wait().unwrap().success());
+}
+
+/// A host with cgroup v1, or a hybrid one, has a tmpfs there.
+fn a_host_without_cgroup_v2_is_warned_of_each_limit() {
+    if !runs_here("a_host_without_cgroup_v2") {
+        return;
+    }
+    let mut command = keiki_after("mount -t tmpfs v1 /sys/fs/cgroup");
+    let output = command.args(["run", "--code", "6 * 7"]).output();
+    let (status, stdout, stderr) = whole_summary(output.unwrap());
+    let is_named = stderr.contains("without cgroup limits on the host (memory, pids, cpu)");
+    assert!(
+        (status, &*stdout) == (Some(0), "42\n") && is_named,
+        "{stderr}"
+    );
 }
 
 fn a_cgroup_that_cannot_hold_the_limits_is_refused() {

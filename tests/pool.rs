@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use keiki_sandbox::{Options, Pool, WorkspaceMode};
+use keiki_sandbox::{Build, Home, Options, Pool, Recipe, Template, TemplatePool, WorkspaceMode};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::fixture::{eval, hot, sh};
@@ -16,6 +16,7 @@ crate::tests![
     an_empty_pool_gives_a_cold_clone,
     a_clone_that_died_waiting_is_passed_over,
     a_bad_workspace_costs_the_pool_nothing,
+    a_templates_pool_follows_its_rebuild,
     sandboxes_outlive_their_thread_and_their_launcher,
 ];
 
@@ -115,4 +116,22 @@ fn sandboxes_outlive_their_thread_and_their_launcher() {
     assert_eq!(eval(&mut claimed, "6 * 7"), "42");
     pool.wait_until_full().unwrap();
     assert_eq!(eval(&mut crate::fixture::spawn(&snapshot), "6 * 7"), "42");
+}
+
+fn a_templates_pool_follows_its_rebuild() {
+    let (directory, _) = crate::fixture::warm_and_bare();
+    let home = Home::new(directory.path()).unwrap();
+    let pool = TemplatePool::new(&home, "bare", 1).unwrap();
+    let has_it = || {
+        pool.pool().unwrap().wait_until_full().unwrap();
+        let mut sandbox = pool.claim(&Options::default()).unwrap();
+        eval(&mut sandbox, "import sys; 'colorsys' in sys.modules")
+    };
+    assert_eq!(has_it(), "False");
+
+    let mut recipe = Recipe::stock("python");
+    (recipe.preload, recipe.memory_bytes) = (Some(vec!["colorsys".into()]), 128 << 20);
+    let rebuilt = Template::build(&home, "bare", &recipe, &Build::unattended()).unwrap();
+    rebuilt.store().unwrap();
+    assert_eq!(has_it(), "True");
 }

@@ -54,6 +54,8 @@ impl Ground {
         command
             .env("KEIKI_HOME", path)
             .env("TMPDIR", path.join("tmp"));
+        // Then all that the owner's threads allocate is in its heap.
+        command.env("MALLOC_ARENA_MAX", "1");
         command.envs(self.cgroup.iter().map(|it| ("KEIKI_CGROUP", it)));
     }
 
@@ -127,7 +129,7 @@ impl Usage {
         let maps = fs::read_to_string(process.join("smaps")).ok()?;
         Some(Self {
             descriptors: entries(&process.join("fd")).len(),
-            heap_kib: kib(maps.split_once("[heap]")?.1, "Size")?,
+            heap_kib: (maps.split_once("[heap]").and_then(|it| kib(it.1, "Size"))).unwrap_or(0),
         })
     }
 

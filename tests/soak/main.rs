@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, Stdio};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{env, thread};
 
 use keiki_emulator::{Choice, Emulator, Placement, choose, shell_status};
@@ -106,14 +106,22 @@ impl Soak {
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = child.unwrap();
         let (owner, last) = (Pid::from_child(&child), self.done() + owner::KINDS);
-        // Each kill excuses one failure: of this cycle, or of a pooled clone's later.
-        let mut excuses = 0;
+        let mut killed: Vec<(Pid, SystemTime)> = Vec::new();
         for line in BufReader::new(child.stdout.take().unwrap()).lines() {
             match serde_json::from_str(&line.unwrap()).unwrap() {
                 Report::Answered => self.answered += 1,
-                Report::Failed(why) => {
-                    assert!(excuses > 0, "a cycle failed with nothing killed: {why}");
-                    (excuses, self.failed) = (excuses - 1, self.failed + 1);
+                Report::Failed {
+                    why,
+                    began,
+                    monitor,
+                } => {
+                    let is_excused = (killed.iter())
+                        .any(|(pid, time)| *time >= began || monitor == Some(pid.as_raw_pid()));
+                    assert!(
+                        is_excused,
+                        "a cycle failed with nothing of it killed: {why}"
+                    );
+                    self.failed += 1;
                 }
             }
             if self.done().is_multiple_of(500) {
@@ -125,7 +133,7 @@ impl Soak {
                 thread::sleep(Duration::from_micros(
                     self.dice.u64(..MAX_DELAY_MICROSECONDS),
                 ));
-                excuses += u64::from(self.kill(owner, victim));
+                killed.extend(self.kill(owner, victim).map(|pid| (pid, SystemTime::now())));
             }
         }
         let status = child.wait().unwrap();
@@ -149,15 +157,13 @@ impl Soak {
         overdue.or(drawn).map(|it| it.0)
     }
 
-    fn kill(&mut self, owner: Pid, victim: Victim) -> bool {
+    fn kill(&mut self, owner: Pid, victim: Victim) -> Option<Pid> {
         let candidates = || {
             let children =
                 |parents: Vec<Pid>| parents.into_iter().flat_map(census::children).collect();
             (0..victim as usize).fold(vec![owner], |parents, _| children(parents))
         };
-        let Some(pid) = self.dice.choice(candidates()) else {
-            return false;
-        };
+        let pid = self.dice.choice(candidates())?;
         // An id that is still our descendant's after it has been opened is no other process's.
         let handle = process::pidfd_open(pid, PidfdFlags::empty());
         let is_killed = handle.is_ok_and(|handle| {
@@ -166,6 +172,6 @@ impl Soak {
         if is_killed {
             *self.kills.entry(victim).or_default() += 1;
         }
-        is_killed
+        is_killed.then_some(pid)
     }
 }

@@ -1,7 +1,7 @@
 //! The process that uses the library. It goes on until its input ends, and panics at a wrong answer.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io, thread};
 
 use keiki_sandbox::{Build, Home, Job, Options, Pool, Result, Sandbox, Snapshot, Template};
@@ -19,7 +19,12 @@ const TEARDOWN_TIME: Duration = Duration::from_secs(120);
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
     Answered,
-    Failed(String),
+    Failed {
+        why: String,
+        began: SystemTime,
+        /// It may have been killed earlier, in the pool.
+        monitor: Option<i32>,
+    },
 }
 
 pub(crate) fn main() -> ! {
@@ -29,9 +34,14 @@ pub(crate) fn main() -> ! {
     let pool = Pool::new(snapshot.clone(), 1).unwrap();
     let mut first_seen = BTreeMap::new();
     for number in 0.. {
-        let report = match cycle(&snapshot, &pool, number) {
+        let (began, mut monitor) = (SystemTime::now(), None);
+        let report = match cycle(&snapshot, &pool, number, &mut monitor) {
             Ok(()) => Report::Answered,
-            Err(error) => Report::Failed(error.to_string()),
+            Err(error) => Report::Failed {
+                why: error.to_string(),
+                began,
+                monitor,
+            },
         };
         println!("{}", serde_json::to_string(&report).unwrap());
         if number % CYCLES_PER_CENSUS == KINDS {
@@ -50,13 +60,14 @@ pub(crate) fn main() -> ! {
     std::process::exit(0)
 }
 
-fn cycle(snapshot: &Snapshot, pool: &Pool, number: u64) -> Result<()> {
+fn cycle(snapshot: &Snapshot, pool: &Pool, number: u64, monitor: &mut Option<i32>) -> Result<()> {
     let mut options = Options::default();
     options.workspace = Some(std::env::current_dir().unwrap());
     let mut sandbox = match number % 2 {
         0 => snapshot.spawn(&options)?,
         _ => pool.claim(&options)?,
     };
+    *monitor = Some(sandbox.pid());
     // A clone has neither the variables nor the files of an earlier one.
     let code = format!("'n' in dir(), open('tally', 'a').write('{number}'), (n := {number}) * n");
     let (digits, square) = (number.to_string().len(), number * number);

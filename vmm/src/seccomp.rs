@@ -284,6 +284,40 @@ mod tests {
         ),
     ];
 
+    /// Runs itself, with one arena from the start as a launcher has.
+    #[test]
+    fn neither_the_allocator_nor_a_panic_makes_a_forbidden_call() {
+        if std::env::var(CASE).is_ok() {
+            let say = |text: &str| _ = rustix::io::write(std::io::stderr(), text.as_bytes());
+            crate::threads::use_one_arena();
+            fatal::catch().unwrap();
+            fatal::report_to(move |_, text| say(text));
+            let thread = std::thread::spawn(|| {
+                Filters::compile().unwrap().confine(Role::Vcpu).unwrap();
+                for size in [100, 100_000, 10_000_000] {
+                    let blocks = Vec::from_iter((0..10_000_000 / size).map(|_| vec![1u8; size]));
+                    drop(std::hint::black_box(blocks));
+                }
+                panic!("on purpose");
+            });
+            let _ = thread.join();
+        }
+        let output = Command::new(std::env::current_exe().unwrap())
+            .arg("neither_the_allocator_nor_a_panic")
+            .envs([
+                (CASE, ""),
+                ("RUST_BACKTRACE", "full"),
+                ("MALLOC_ARENA_MAX", "1"),
+            ])
+            .output()
+            .unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(1) && said.ends_with("on purpose"),
+            "{said}"
+        );
+    }
+
     #[test]
     fn the_manual_lists_as_many_calls_as_each_thread_has() {
         let manual = include_str!("../../docs/security.md");

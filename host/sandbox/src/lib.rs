@@ -44,6 +44,7 @@ mod served;
 mod session;
 mod snapshot;
 mod template;
+mod template_pool;
 mod text;
 mod warm;
 
@@ -68,4 +69,5 @@ pub use sandbox::Sandbox;
 pub use session::fuzzing;
 pub use snapshot::Snapshot;
 pub use template::{Recipe, Template};
+pub use template_pool::TemplatePool;
 pub use text::printable;

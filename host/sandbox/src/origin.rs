@@ -90,7 +90,13 @@ impl Origin {
         let image = self.metadata.root.open_image(&self.home)?;
         let source = Source::Snapshot(&self.snapshot);
         let launcher = Launcher::start(&find_launcher()?, self.home.place(), &image, source)?;
-        self.gaps.get_or_init(|| launcher.gaps().to_vec());
+        let known = self.gaps.get_or_init(|| launcher.gaps().to_vec());
+        if let Some(gap) = launcher.gaps().iter().find(|gap| !known.contains(gap)) {
+            return Err(Error::Monitor(format!(
+                "the launcher has gone, and a new one would go without {}: {}",
+                gap.layer, gap.reason
+            )));
+        }
         if self.is_hot.load(Ordering::Relaxed) {
             launcher.keep_hot()?;
         }

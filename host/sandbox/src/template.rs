@@ -279,7 +279,7 @@ impl Template {
     }
 }
 
-fn manifest_path(home: &Home, name: &str) -> Result<PathBuf> {
+pub(crate) fn manifest_path(home: &Home, name: &str) -> Result<PathBuf> {
     check_name("template", name)?;
     Ok(home.templates().join(format!("{name}.json")))
 }

@@ -95,8 +95,11 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     if is_open && outcome.reason == Reason::Exited && args.keep.wants_changes() {
         // The interpreter has stayed for the snapshot, and flushes its files only as it leaves.
         (job.program, job.stdin, job.last) = (Program::Code(String::new()), false, true);
-        relay::relay(&mut sandbox, &job, signals, report)
-            .inspect_err(|_| args.keep.tell_of_loss())?;
+        // If the sandbox has gone, the next step says so.
+        let left = relay::relay(&mut sandbox, &job, signals, report);
+        if left.is_ok_and(|it| it.reason != Reason::Exited) {
+            notice("the interpreter was killed as it left, so its open files may lack their ends");
+        }
     }
     let written = args.keep.write(&mut sandbox, is_copy, &mut report.kept);
     report.kept.tell();
