@@ -21,6 +21,11 @@ pub(crate) struct Time {
 }
 
 impl Time {
+    pub(crate) fn nanoseconds_since(self, earlier: Self) -> i128 {
+        let whole = |it: Self| i128::from(it.seconds) * 1_000_000_000 + i128::from(it.nanoseconds);
+        whole(self) - whole(earlier)
+    }
+
     /// Not from rustix, whose first look for the vDSO makes calls that the filter does not allow.
     pub(crate) fn now() -> Self {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default();

@@ -66,7 +66,11 @@ impl Exchange<'_> {
                 self.writer(node)?.disarm(&mut self.server.tree, node)?;
             }
         }
-        let opened = self.add_handle(node, flags)?;
+        let is_cache_sound = self.server.tree.is_as_last_opened(node)?;
+        let mut opened = self.add_handle(node, flags)?;
+        if !is_cache_sound {
+            opened.open_flags &= !fopen::KEEP_CACHE;
+        }
         self.answer.put(&opened)
     }
 

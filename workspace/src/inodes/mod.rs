@@ -15,7 +15,7 @@ use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::attributes::{Attributes, Permissions};
+use crate::attributes::{Attributes, Permissions, Time};
 use crate::host::{Identity, Status};
 use crate::name::Name;
 use crate::paths::HostPath;
@@ -88,6 +88,8 @@ pub(crate) struct Inode {
     /// What it looked like when the guest removed it from the host. The guest may still have a
     /// directory or a FIFO open, for which there is no descriptor to ask.
     pub(crate) remains: Option<Box<Attributes>>,
+    /// The host file's ctime when the guest last opened it, or zero if that was too recent to trust.
+    pub(crate) opened_as: Option<Time>,
     /// How often the guest has been given the id, less what it has forgotten.
     pub(crate) lookups: u64,
     /// The guest's open handles.
@@ -109,6 +111,7 @@ impl Inode {
             kind,
             substitute: None,
             remains: None,
+            opened_as: None,
             lookups: 0,
             handles: 0,
             writers: 0,

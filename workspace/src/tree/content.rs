@@ -6,12 +6,16 @@ use rustix::fs::{self, FileType, Mode};
 use rustix::io::{Errno, Result};
 
 use super::{Location, Tree};
+use crate::attributes::Time;
 use crate::data::Source;
 use crate::descriptors::{Access, File};
 use crate::inodes::NodeId;
 use crate::layer::Content;
 use crate::secrets::{Stamp, Verdict};
 use crate::xattrs::Xattrs;
+
+/// Twice the longest that Linux goes on giving files the same time.
+const TIMESTAMP_TICK_NANOSECONDS: i128 = 20_000_000;
 
 impl Tree {
     pub(crate) fn read_link(&mut self, node: NodeId) -> Result<Box<[u8]>> {
@@ -84,6 +88,21 @@ impl Tree {
     pub(crate) fn keep_open(&mut self, node: NodeId, file: OwnedFd, access: Access) -> File {
         self.inodes.doubt(node);
         self.descriptors.insert(node, file, access)
+    }
+
+    /// Notes that the guest opens `node`, and says whether the pages that it has cached still hold.
+    ///
+    /// It looks at the size and mtime itself, which an edit can leave as they were.
+    pub(crate) fn is_as_last_opened(&mut self, node: NodeId) -> Result<bool> {
+        let held = self.descriptors.get(node, Access::Read);
+        let Some(file) = held.filter(|_| self.layer.data(node).is_none()) else {
+            return Ok(true);
+        };
+        let changed = self.host(node)?.status(file)?.attributes.changed;
+        let is_settled = Time::now().nanoseconds_since(changed).abs() > TIMESTAMP_TICK_NANOSECONDS;
+        let mark = if is_settled { changed } else { Time::default() };
+        let last = self.inodes.get_mut(node)?.opened_as.replace(mark);
+        Ok(last.is_none_or(|last| last == changed))
     }
 
     pub(crate) fn ensure_regular(&self, node: NodeId) -> Result<()> {

@@ -290,3 +290,26 @@ fn statfs_describes_the_hosts_disk() {
         );
     }
 }
+
+#[test]
+fn an_edit_that_keeps_the_size_and_the_time_empties_the_guests_cache() {
+    const KEEP_CACHE: u32 = 1 << 1;
+    let rig = Rig::new(&["file"]);
+    let mut guest = rig.mount(Mode::Copy);
+    let node = guest.node("file").unwrap();
+    let mut keeps =
+        || u32_at(&guest.call(OPEN, node, body().zeros(8)).unwrap(), 8) & KEEP_CACHE != 0;
+    assert!(keeps());
+    for text in ["two", "six"] {
+        let file = fs::File::options()
+            .write(true)
+            .open(rig.host("file"))
+            .unwrap();
+        let modified = file.metadata().unwrap().modified().unwrap();
+        std::io::Write::write_all(&mut &file, text.as_bytes()).unwrap();
+        file.set_modified(modified).unwrap();
+        assert!(!keeps());
+        // It is trusted again once no edit could get the same ctime.
+        while !keeps() {}
+    }
+}

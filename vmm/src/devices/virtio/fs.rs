@@ -20,6 +20,8 @@ pub const WORKSPACE_TAG: &str = "workspace";
 /// The longest name.
 pub const MAX_TAG_BYTES: usize = 36;
 const REQUEST_QUEUES: u32 = 1;
+/// After so many, the guest hears of its answers, and the other queue is looked at.
+const REQUESTS_PER_TURN: usize = 8;
 
 pub(crate) struct Fs {
     server: Server,
@@ -133,6 +135,7 @@ impl Device for Fs {
 
     fn process(&mut self, queues: &mut [Queue], _: &Meter) -> Work {
         for queue in queues {
+            let mut served = 0;
             while let Some(mut chain) = queue.pop()? {
                 let mut request = Cursor {
                     buffers: &chain.readable,
@@ -140,6 +143,11 @@ impl Device for Fs {
                 };
                 let written = self.server.handle(&mut request, &mut chain.writable);
                 queue.complete(chain, written)?;
+                // What takes no reply is quick, and comes by the thousand.
+                served += usize::from(written > 0);
+                if served == REQUESTS_PER_TURN {
+                    queue.ask_for_another_turn();
+                }
             }
         }
         Ok(())

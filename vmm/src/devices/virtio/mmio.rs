@@ -355,6 +355,7 @@ impl<D: Device> Inner<D> {
                 registers.driver_features |= u64::from(value) << shift;
             }
             VIRTIO_MMIO_QUEUE_SEL => registers.selected_queue = value,
+            VIRTIO_MMIO_QUEUE_READY if value == 0 => self.configure_queue(register, value),
             // The rings were checked when the device went live, so they stay as they are.
             _ if self.is_live() => {}
             _ => self.configure_queue(register, value),

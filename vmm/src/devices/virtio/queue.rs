@@ -161,6 +161,10 @@ impl Queue {
 
     pub(super) fn end_turn(&mut self) -> Result<Turn, Violation> {
         let completed = std::mem::take(&mut self.completed);
+        // The next turn may never come in a copy of the machine, so the guest must know to ring.
+        if self.budget == 0 && self.ring.ready() {
+            self.ring.enable_notification(self.memory)?;
+        }
         Ok(Turn {
             interrupt: completed > 0 && self.awaits_one_of_the_last(completed)?,
             unfinished: std::mem::replace(&mut self.budget, self.ring.max_size()) == 0,

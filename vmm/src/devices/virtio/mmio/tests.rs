@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use vm_memory::GuestAddress;
 
 use super::*;
-use crate::devices::virtio::driver::{Driver, SIZE};
+use crate::devices::virtio::driver::{Driver, SIZE, used};
 use crate::devices::virtio::pmem::Pmem;
 use crate::devices::virtio::specimens::{balloon, block, entropy, fs, net, pmem};
 use crate::devices::virtio::vsock::Vsock;
@@ -44,6 +44,30 @@ fn a_fuse_request_that_spans_descriptors_is_answered() {
     driver.device.process().unwrap();
     let reply = driver.take(1).unwrap();
     assert_eq!(reply[..20], words(&[reply.len() as u32, 0, 42, 0, 7]));
+}
+
+#[test]
+fn a_turn_that_is_cut_short_still_asks_the_guest_to_ring() {
+    let mut driver = Driver::new(fs());
+    driver.offer(1, &[&[0; 40]], &[16]);
+    (1..SIZE).for_each(|_| driver.publish(1, 0));
+    driver.device.process().unwrap();
+    let event = GuestAddress(used(1) + 4 + 8 * u64::from(SIZE));
+    let awaited: u16 = vm_memory::Bytes::read_obj(driver.memory, event).unwrap();
+    assert_eq!((awaited, driver.interrupts()), (SIZE, 1));
+}
+
+#[test]
+fn a_queue_that_is_withdrawn_is_left_alone() {
+    let mut driver = Driver::new(pmem());
+    driver.offer(0, &[&[0; 4]], &[4]);
+    driver.write(VIRTIO_MMIO_QUEUE_READY, 0).unwrap();
+    driver.write(VIRTIO_MMIO_QUEUE_READY, 1).unwrap();
+    driver.device.process().unwrap();
+    assert_eq!(
+        (driver.read(VIRTIO_MMIO_QUEUE_READY), driver.take(0)),
+        (0, None)
+    );
 }
 
 #[test]

@@ -152,6 +152,10 @@ impl Connection {
         self.flush();
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        self.progress.phase == Phase::Closed
+    }
+
     /// Takes a packet from the guest, whose payload follows the header in `packet`.
     pub(super) fn on_packet(&mut self, header: &Header, packet: &Buffers) -> Result<(), Violation> {
         let progress = &mut self.progress;

@@ -205,6 +205,8 @@ impl Vsock {
         meter.from_guest.count(Some(header.len.get() as usize));
         let is_taken = header.kind == STREAM
             && match self.connections.get_mut(&ports.key()) {
+                // It may still be handing the host what it had taken before it closed.
+                Some(connection) if connection.is_closed() && header.op == op::REQUEST => false,
                 Some(connection) => connection.on_packet(&header, packet).map(|()| true)?,
                 None => header.op == op::REQUEST && self.accept(ports, &header),
             };
