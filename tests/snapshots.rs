@@ -273,8 +273,11 @@ fn a_copy_of_the_directory_stands_in_for_it() {
 fn write_through_is_saved_with_its_open_files() {
     let project = project(&[("old", "old"), ("old-gone", "gone")]);
     let mut source = attach(project.path(), WorkspaceMode::WriteThrough);
-    eval(&mut source, OPEN_FILES);
+    eval(&mut source, &format!("{OPEN_FILES}\nshared[0] = 0"));
+    sh(&mut source, "sync");
+    eval(&mut source, "shared[0] = ord('m')");
     let (_files, snapshot) = save(&mut source);
+    sh(&mut source, "sync");
     source.close();
 
     let refusal = snapshot.spawn(&Options::default()).err().unwrap();

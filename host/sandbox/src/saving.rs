@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use keiki_protocol::Request;
+use keiki_protocol::{Refresh, Request};
 use keiki_snapshot::{Contents, Draft, Layer, PAGE_SIZE, PageSet, Part, byte_range};
 use keiki_vmm::{Saved, workspace_state};
 use keiki_workspace::{State, choose_packs, write_pack};
@@ -113,6 +113,12 @@ impl Sandbox {
 
         // A guest that writes through would go on to change the files.
         let writes_through = self.attachment.layout.mode == WorkspaceMode::WriteThrough;
+        if writes_through {
+            // So would the writeback of its shared mappings.
+            self.wake()?;
+            self.session
+                .tell(&Request::Refresh(Refresh { flush: true }));
+        }
         let written = self.while_frozen(|this| {
             let saved = this.monitor.save(&file, also)?;
             let state = workspace_state(&saved.state)?;

@@ -99,6 +99,9 @@ impl Exchange<'_> {
             opcode::FALLOCATE => self.fallocate(),
             opcode::LSEEK => self.lseek(),
             opcode::FSYNC | opcode::FSYNCDIR => self.fsync(),
+            // The host's disk is not the guest's to sync. But once this has been refused, `sync` no
+            // longer waits for the guest's own writeback.
+            opcode::SYNCFS => Ok(()),
             opcode::RELEASE | opcode::RELEASEDIR => self.release(),
 
             opcode::OPENDIR => self.opendir(),
