@@ -30,6 +30,8 @@ impl Fixture {
         for directory in [
             "arch/x86/boot",
             "arch/x86/kernel",
+            "drivers/virtio",
+            "fs/fuse",
             "mm",
             "sound",
             "include/sound",
