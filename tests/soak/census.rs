@@ -80,17 +80,29 @@ impl Ground {
             // This is the emulated host's own setting. Cached pages keep removed cgroups alive.
             fs::write("/proc/sys/vm/drop_caches", "3").unwrap();
         }
-        let meminfo = fs::read_to_string("/proc/meminfo").unwrap();
-        let kinds = [
-            "SUnreclaim",
-            "Shmem",
-            "AnonPages",
-            "VmallocUsed",
-            "Percpu",
-            "PageTables",
-        ];
-        kinds.iter().filter_map(|it| kib(&meminfo, it)).sum()
+        kib_in_use()
     }
+
+    /// What would grow if something leaked, for a long run's progress.
+    pub(crate) fn describe(&self) -> String {
+        let counts = self.cgroup.iter().map(|it| it.join("cgroup.stat"));
+        let counts = String::from_iter(counts.flat_map(fs::read_to_string));
+        let cgroups = Vec::from_iter(counts.lines().take(2)).join(", ");
+        format!("{} KiB in use; {cgroups}", kib_in_use())
+    }
+}
+
+fn kib_in_use() -> u64 {
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap();
+    let kinds = [
+        "SUnreclaim",
+        "Shmem",
+        "AnonPages",
+        "VmallocUsed",
+        "Percpu",
+        "PageTables",
+    ];
+    kinds.iter().filter_map(|it| kib(&meminfo, it)).sum()
 }
 
 pub(crate) fn assert_the_kernel_has_not_grown(before: u64, after: u64) {

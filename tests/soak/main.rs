@@ -125,7 +125,7 @@ impl Soak {
                 }
             }
             if self.done().is_multiple_of(500) {
-                println!("soak: {} cycles", self.done());
+                println!("soak: {} cycles; {}", self.done(), ground.describe());
             }
             if self.done() >= if spared { last } else { self.cycles } {
                 child.stdin.take();
