@@ -140,7 +140,7 @@ fn allocated(directory: &Path) -> u64 {
 fn a_disk_filler_stops_at_the_quota_and_at_the_machines_ram() {
     let directory = tempfile::tempdir().unwrap();
     let mut options = options(directory.path(), WorkspaceMode::WriteThrough);
-    (options.disk_bytes, options.inodes) = (Some(4 << 20), Some(50));
+    (options.quota_bytes, options.inodes) = (Some(4 << 20), Some(50));
     let mut sandbox = small().spawn(&options).unwrap();
     let fill = "echo ready; n=0; while true > $n; do cat /dev/zero > $n; n=$((n + 1)); done 2>/dev/null; true";
     flood(&mut sandbox, fill);

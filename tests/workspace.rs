@@ -235,7 +235,7 @@ fn the_quota_ends_in_enospc_and_deleting_makes_room() {
     for mode in [WorkspaceMode::Copy, WorkspaceMode::WriteThrough] {
         let project = project();
         let mut options = options(project.path(), mode);
-        (options.disk_bytes, options.inodes) = (Some(2 << 20), Some(20));
+        (options.quota_bytes, options.inodes) = (Some(2 << 20), Some(20));
         let mut sandbox = warm().spawn(&options).unwrap();
         for (flood, left) in [
             ("dd if=/dev/zero of=f0 bs=64k count=64", "wc -c < f0"),

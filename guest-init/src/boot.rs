@@ -1,7 +1,7 @@
 //! From an initramfs that holds only this program to a root that ordinary software can run in.
 
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -29,6 +29,8 @@ const PMEM_WAIT: Duration = Duration::from_secs(30);
 
 /// Enough for the pipes and cgroup files of every job.
 const OPEN_FILES: u64 = 1 << 20;
+
+const FIRST_PRIVATE_DESCRIPTOR: i32 = 8;
 
 pub(crate) const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const PSEUDO: MountFlags = DATA_ONLY.union(MountFlags::NOEXEC);
@@ -91,8 +93,9 @@ impl<'a> Options<'a> {
     }
 }
 
-/// Mounts everything, enters the new root and names the machine.
-pub(crate) fn boot() -> Result<(), Fatal> {
+/// Mounts everything, enters the new root and names the machine. Returns the overlay's upper
+/// directory, which no path leads to any more.
+pub(crate) fn boot() -> Result<OwnedFd, Fatal> {
     process::umask(Mode::from_raw_mode(0o022));
     DEVTMPFS.mount("/dev", MountFlags::NOSUID, c"mode=0755")?;
     fill_standard_descriptors().or_fatal("open /dev/null")?;
@@ -102,7 +105,7 @@ pub(crate) fn boot() -> Result<(), Fatal> {
     let options = Options::parse(&command_line)?;
 
     mount_image(options.root)?;
-    enter_overlay()?;
+    let changes = enter_overlay()?;
     mount_system()?;
     mount_workspace(options.workspace)?;
 
@@ -112,7 +115,8 @@ pub(crate) fn boot() -> Result<(), Fatal> {
         current: Some(OPEN_FILES),
         maximum: Some(OPEN_FILES),
     };
-    process::setrlimit(Resource::Nofile, open_files).or_fatal("raise the limit on open files")
+    process::setrlimit(Resource::Nofile, open_files).or_fatal("raise the limit on open files")?;
+    Ok(changes)
 }
 
 /// Resets the machine, which ends its monitor.
@@ -171,10 +175,19 @@ fn wait_for(device: &str) -> rustix::io::Result<()> {
     }
 }
 
-fn enter_overlay() -> Result<(), Fatal> {
+fn enter_overlay() -> Result<OwnedFd, Fatal> {
     TMPFS.mount("/changes", MountFlags::empty(), c"mode=0755")?;
     make_directory("/changes/upper")?;
     make_directory("/changes/work")?;
+    // A low number could be one that a job's descriptors are about to be moved to.
+    let upper = fs::File::open("/changes/upper")
+        .and_then(|upper| {
+            Ok(rustix::io::fcntl_dupfd_cloexec(
+                upper,
+                FIRST_PRIVATE_DESCRIPTOR,
+            )?)
+        })
+        .or_fatal("open /changes/upper")?;
     let layers = c"lowerdir=/image,upperdir=/changes/upper,workdir=/changes/work";
     OVERLAY.mount("/merged", MountFlags::NOATIME, layers)?;
     for (old, new) in [("/dev", "/merged/dev"), ("/proc", "/merged/proc")] {
@@ -185,7 +198,8 @@ fn enter_overlay() -> Result<(), Fatal> {
     process::chdir("/merged")
         .and_then(|()| mount_move(".", "/"))
         .and_then(|()| process::chroot("."))
-        .or_fatal("enter the root")
+        .or_fatal("enter the root")?;
+    Ok(upper)
 }
 
 fn mount_system() -> Result<(), Fatal> {

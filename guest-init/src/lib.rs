@@ -44,7 +44,7 @@ pub fn run() {
 }
 
 fn boot_and_serve() -> Result<Infallible, Fatal> {
-    boot::boot()?;
+    let _changes = boot::boot()?;
     server::Server::new()?.serve()
 }
 

@@ -118,7 +118,7 @@ fn object(name: &str, it: &Description) -> Value {
         "workspace_mode": it.workspace_mode,
         "workspace_path": text(&it.workspace_path),
         "mounts": Value::from_iter(mounts),
-        "disk_bytes": it.quota.bytes,
+        "quota_bytes": it.quota.bytes,
         "inodes": it.quota.inodes,
         "stock_masks": it.masks.includes_stock(),
         "served_files": it.served_files,

@@ -2,13 +2,15 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use keiki_snapshot::Part;
 use keiki_vmm::Workspace;
 use rustix::fs::{Mode, OFlags};
 
 use crate::layout::Layout;
-use crate::{Error, Result};
+use crate::metadata::Surroundings;
+use crate::{Error, Options, Result, Snapshot, served};
 
 #[derive(Default)]
 pub(crate) struct Attachment {
@@ -50,6 +52,43 @@ impl Attachment {
             quota: self.layout.quota,
             masks: &self.layout.masks,
         }
+    }
+}
+
+impl Snapshot {
+    /// Opens the directories for a copy, and checks that they have the files that the guest knows.
+    pub(crate) fn attach(&self, options: &Options) -> Result<Arc<Attachment>> {
+        let Surroundings {
+            layout: saved,
+            served,
+        } = &self.0.surroundings;
+        let layout = saved.with(options)?;
+        if let Some(source) = &self.0.attachment {
+            if layout == *saved {
+                return Ok(source.clone());
+            }
+            let is_moved = |mount| {
+                saved
+                    .host_directory(mount)
+                    .is_some_and(|it| Some(it) != layout.host_directory(mount))
+            };
+            if (0..saved.mounts.len())
+                .map(Some)
+                .chain([None])
+                .any(is_moved)
+            {
+                return Err(Error::Invalid(
+                    "a fork has its source's directories; save the sandbox to resume it on others"
+                        .into(),
+                ));
+            }
+        }
+        let mut attachment = Attachment::open(layout)?;
+        attachment.changed = served::changed(served, &attachment);
+        if !attachment.changed.is_empty() && !options.accept_changes {
+            return Err(Error::HostFilesChanged(attachment.changed));
+        }
+        Ok(Arc::new(attachment))
     }
 }
 

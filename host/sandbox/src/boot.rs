@@ -11,7 +11,6 @@ use cpio::NewcBuilder;
 use keiki_protocol::{Hello, PORT, Request, VERSION};
 use keiki_snapshot::PAGE_SIZE;
 use keiki_vmm::{BootConfig, Launcher, Monitor, Source, SpawnOptions, WORKSPACE_TAG};
-use keiki_workspace::Owner;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::metadata::Metadata;
@@ -20,11 +19,6 @@ use crate::session::{Answer, Session};
 use crate::{Build, Error, Machine, Result, Sandbox, Template, find_launcher};
 
 const INIT: &[u8] = include_bytes!(env!("GUEST_INIT"));
-/// The account `user` of the stock images.
-const WORKSPACE_OWNER: Owner = Owner {
-    uid: 1000,
-    gid: 1000,
-};
 const COMMAND_LINE: &str = concat!(
     "console=ttyS0 quiet keiki.root=/dev/pmem0",
     // A panic or a reboot is a triple fault, which ends the monitor at once.
@@ -85,7 +79,7 @@ fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<San
         vcpus: machine.cpus,
         memory_bytes: machine.memory_bytes as usize,
         command_line: format!("keiki.workspace={WORKSPACE_TAG} {}", command_line(machine)),
-        workspace_owner: WORKSPACE_OWNER,
+        workspace_owner: template.manifest.root.owner(),
     };
     let (home, root) = (&template.home, &template.manifest.root);
     let pages = config.memory_bytes / PAGE_SIZE;

@@ -101,7 +101,7 @@ impl Layout {
                 None => new.add_mount(mount)?,
             }
         }
-        new.quota.bytes = options.disk_bytes.unwrap_or(self.quota.bytes);
+        new.quota.bytes = options.quota_bytes.unwrap_or(self.quota.bytes);
         new.quota.inodes = options.inodes.unwrap_or(self.quota.inodes);
         if !self.shows_the_host() {
             new.masks = options.masks.clone();
@@ -258,8 +258,8 @@ mod tests {
 
     #[test]
     fn each_half_of_the_quota_is_kept_unless_it_is_given() {
-        let quota = |disk_bytes, inodes| Options {
-            disk_bytes,
+        let quota = |quota_bytes, inodes| Options {
+            quota_bytes,
             inodes,
             ..Options::default()
         };

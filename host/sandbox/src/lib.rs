@@ -38,6 +38,7 @@ mod origin;
 mod output;
 mod peer;
 mod pool;
+mod running;
 mod sandbox;
 mod saving;
 mod served;

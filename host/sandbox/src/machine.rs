@@ -24,6 +24,9 @@ pub struct Machine {
     pub cpus: u8,
     /// The size of RAM, in whole mebibytes.
     pub memory_bytes: u64,
+    /// The size of a scratch disk for what the guest writes to its root. Without one, that takes
+    /// up RAM.
+    pub disk_bytes: Option<u64>,
     /// An ELF vmlinux or a bzImage to use in place of keiki's own kernel.
     pub kernel: Option<PathBuf>,
     /// Kernel parameters to add to keiki's own.
@@ -37,6 +40,7 @@ impl Machine {
         Self {
             cpus,
             memory_bytes,
+            disk_bytes: None,
             kernel: None,
             kernel_args: String::new(),
             console: None,

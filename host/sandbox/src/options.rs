@@ -24,7 +24,7 @@ pub struct Options {
     /// Further directories, which the guest can only read.
     pub mounts: Vec<Mount>,
     /// How much data the guest may add to the workspace, if not the snapshot's or 16 GiB.
-    pub disk_bytes: Option<u64>,
+    pub quota_bytes: Option<u64>,
     /// How many files and directories it may add, if not the snapshot's or 1,048,576.
     pub inodes: Option<u64>,
     /// The files whose secrets the guest does not see.

@@ -1,11 +1,11 @@
-//! One running machine, and the jobs in it.
+//! One running machine, and the connection to its guest.
 
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use keiki_protocol::{Exit, JobId, MIN_ENTROPY_BYTES, Refresh, Request, Signal, Thaw};
+use keiki_protocol::{Exit, MIN_ENTROPY_BYTES, Refresh, Request, Thaw};
 use keiki_snapshot::{Part, Stack};
 use keiki_vmm::{Monitor, Statistics};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -13,9 +13,8 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::attachment::Attachment;
 use crate::layout::Layout;
 use crate::origin::Origin;
-use crate::output::Collector;
-use crate::session::{Answer, Broken, Session, Turn};
-use crate::{Error, Event, Job, Output, Program, Result};
+use crate::session::{Answer, Broken, Session};
+use crate::{Error, Result};
 
 /// How long a guest may take to mount its directories.
 const ARRANGE_TIME: Duration = Duration::from_secs(60);
@@ -38,7 +37,7 @@ pub struct Sandbox {
     pub(crate) packs: Vec<Part>,
     pub(crate) last_job: u32,
     /// The jobs that were running in the snapshot that the guest last came from.
-    inherited_jobs: Vec<u32>,
+    pub(crate) inherited_jobs: Vec<u32>,
     /// Whether the guest has yet to be made unlike its siblings. If it has nothing to go on with,
     /// that waits for the first job, so that it wakes once for both.
     is_frozen_copy: bool,
@@ -134,104 +133,11 @@ impl Sandbox {
         self.monitor.pid()
     }
 
-    /// Runs `job` to its end.
-    pub fn run(&mut self, job: &Job) -> Result<Output> {
-        let id = self.start(job)?;
-        if job.stdin {
-            self.close_input(id);
-        }
-        self.wait(id)
-    }
-
-    /// Starts `job`. Commands run side by side, and code waits for the code before it.
-    pub fn start(&mut self, job: &Job) -> Result<JobId> {
-        let id = self.next_id();
-        let root = &self.origin.metadata.root;
-        let request = job.request(id, root, self.attachment.layout.chosen_path());
-        let turn = (!matches!(job.program, Program::Command(_))).then(|| Turn {
-            user: job.user.as_ref().unwrap_or(&root.user).clone(),
-            is_last: job.last,
-        });
-        self.submit(id, &request, turn, job.timeout)
-    }
-
-    pub(crate) fn next_id(&mut self) -> JobId {
-        self.last_job = self.last_job.wrapping_add(1).max(1);
-        JobId(self.last_job)
-    }
-
-    pub(crate) fn submit(
-        &mut self,
-        id: JobId,
-        request: &Request<'_>,
-        turn: Option<Turn>,
-        timeout: Option<Duration>,
-    ) -> Result<JobId> {
-        self.wake()?;
-        self.refresh();
-        self.session.queue(request).map_err(|_| {
-            let limit = keiki_protocol::MAX_REQUEST_BYTES >> 20;
-            Error::Invalid(format!(
-                "a job's code, arguments and environment are limited to {limit} MiB"
-            ))
-        })?;
-        self.session.flush();
-        self.session.track(id, turn, timeout);
-        Ok(id)
-    }
-
-    /// Takes over a job that was running when this sandbox's snapshot was saved.
-    pub fn attach(&mut self, id: JobId) -> Result<()> {
-        if self.session.is_tracking(id) || !self.inherited_jobs.contains(&id.0) {
-            return Err(Error::Invalid(format!("there is no job {id} to attach to")));
-        }
-        self.submit(id, &Request::Attach(id), None, None).map(drop)
-    }
-
-    /// Collects what the job `id` has yet to produce. Other jobs' events are kept for later.
-    pub fn wait(&mut self, id: JobId) -> Result<Output> {
-        if !self.session.is_tracking(id) {
-            return Err(Error::Invalid(format!("there is no job {id} to wait for")));
-        }
-        let mut collector = Collector::default();
-        loop {
-            if let Some(output) = self
-                .event(Some(id), None, &[])?
-                .and_then(|event| collector.take(event))
-            {
-                return Ok(output);
-            }
-        }
-    }
-
-    /// Waits for the next thing to happen. Returns `None` if, before that, `limit` passes or one of
-    /// the caller's `others` becomes readable.
-    pub fn next_event(
+    pub(crate) fn exchange(
         &mut self,
         limit: Option<Instant>,
         others: &[BorrowedFd<'_>],
-    ) -> Result<Option<Event>> {
-        self.event(None, limit, others)
-    }
-
-    fn event(
-        &mut self,
-        only: Option<JobId>,
-        limit: Option<Instant>,
-        others: &[BorrowedFd<'_>],
-    ) -> Result<Option<Event>> {
-        loop {
-            if let Some(event) = self.session.take_event(only) {
-                return Ok(Some(event));
-            }
-            let woken = self.exchange(limit, others)?;
-            if woken || limit.is_some_and(|limit| limit <= Instant::now()) {
-                return Ok(None);
-            }
-        }
-    }
-
-    fn exchange(&mut self, limit: Option<Instant>, others: &[BorrowedFd<'_>]) -> Result<bool> {
+    ) -> Result<bool> {
         self.check_alive()?;
         let woken = (self.session.exchange(limit, others)).map_err(|broken| match broken {
             Broken::Closed => self.give_up("the guest closed its control connection"),
@@ -294,45 +200,6 @@ impl Sandbox {
         }
     }
 
-    /// How many bytes [`write_input`](Self::write_input) would take now.
-    pub fn input_room(&self, id: JobId) -> usize {
-        self.session.input_room(id)
-    }
-
-    /// Sends a job as much of `bytes` as it has room for, and returns how much that was.
-    /// [`Event::InputRoom`] says when there is more.
-    pub fn write_input(&mut self, id: JobId, bytes: &[u8]) -> usize {
-        let taken = self.session.write_input(id, bytes);
-        self.session.flush();
-        taken
-    }
-
-    /// Ends a job's input.
-    pub fn close_input(&mut self, id: JobId) {
-        self.send(&Request::StdinEnd(id));
-    }
-
-    /// Signals a job's process group. SIGKILL reaches all its descendants.
-    pub fn signal(&mut self, id: JobId, signal: i32) -> Result<()> {
-        let number @ 1..=64 = signal.cast_unsigned() else {
-            return Err(Error::Invalid(format!("there is no signal {signal}")));
-        };
-        self.send(&Request::Signal(id, Signal { number }));
-        Ok(())
-    }
-
-    fn send(&mut self, request: &Request<'_>) {
-        self.session.tell(request);
-        self.session.flush();
-    }
-
-    /// Connects to a vsock `port` of the guest. If nothing listens there, the stream just ends.
-    pub fn connect(&mut self, port: u32) -> Result<std::os::unix::net::UnixStream> {
-        self.wake()?;
-        self.session.flush();
-        Ok(self.monitor.connect(port, false)?)
-    }
-
     /// Sends a Freeze or a Ping, and waits up to `time` for its answer.
     pub(crate) fn ask(&mut self, request: &Request<'_>, time: Duration) -> Result<Option<Answer>> {
         self.session.answer = None;
@@ -351,7 +218,7 @@ impl Sandbox {
     }
 
     /// Has the guest see, from its next request on, all that the host has edited.
-    fn refresh(&mut self) {
+    pub(crate) fn refresh(&mut self) {
         if self.attachment.layout.shows_the_host() {
             self.session.tell(&Request::Refresh(Refresh::default()));
         }

@@ -9,13 +9,9 @@ use std::time::Duration;
 use keiki_vmm::{Gap, SpawnOptions};
 
 use crate::attachment::Attachment;
-use crate::metadata::Surroundings;
 use crate::origin::{Origin, Taking};
 use crate::session::Session;
-use crate::{Error, Home, Job, Options, Result, Sandbox, served};
-
-/// Enough for a crowded, emulated host.
-const REHEARSAL_TIME: Duration = Duration::from_secs(120);
+use crate::{Error, Home, Options, Result, Sandbox};
 
 /// A saved machine, on disk or in memory. Copies of this handle share one launcher process, which
 /// is replaced if it is killed.
@@ -75,30 +71,6 @@ impl Snapshot {
         self.0.keep_hot()
     }
 
-    /// The throwaway cell that stands for any first cell.
-    pub(crate) fn rehearsal(&self) -> &str {
-        &self.0.metadata.root.rehearsal
-    }
-
-    /// Runs the throwaway cell, unless the interpreter holds a user's code, which may be running.
-    pub(crate) fn rehearse(&self, sandbox: &mut Sandbox) -> Result<()> {
-        if !self.0.metadata.pristine {
-            return Ok(());
-        }
-        // In a namespace of its own, it leaves no name behind.
-        let cell = self.rehearsal();
-        let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
-        let (body, last) = (serde_json::json!(body), serde_json::json!(last));
-        let mut job = Job::code(format!(
-            "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
-        ));
-        job.timeout = Some(REHEARSAL_TIME);
-        match sandbox.run(&job)? {
-            output if output.outcome.status == 0 => Ok(()),
-            output => Err(Error::interpreter(output.outcome, output.stderr)),
-        }
-    }
-
     /// Makes a sandbox. Unless it has directories to mount, this returns while its machine is still
     /// being built, so a failure of that is reported by its first job.
     pub fn spawn(&self, options: &Options) -> Result<Sandbox> {
@@ -110,41 +82,6 @@ impl Snapshot {
             prefetch: options.prefetch,
         };
         self.spawn_with(options, attachment.clone())?.arranged()
-    }
-
-    /// Opens the directories for a copy, and checks that they have the files that the guest knows.
-    pub(crate) fn attach(&self, options: &Options) -> Result<Arc<Attachment>> {
-        let Surroundings {
-            layout: saved,
-            served,
-        } = &self.0.surroundings;
-        let layout = saved.with(options)?;
-        if let Some(source) = &self.0.attachment {
-            if layout == *saved {
-                return Ok(source.clone());
-            }
-            let is_moved = |mount| {
-                saved
-                    .host_directory(mount)
-                    .is_some_and(|it| Some(it) != layout.host_directory(mount))
-            };
-            if (0..saved.mounts.len())
-                .map(Some)
-                .chain([None])
-                .any(is_moved)
-            {
-                return Err(Error::Invalid(
-                    "a fork has its source's directories; save the sandbox to resume it on others"
-                        .into(),
-                ));
-            }
-        }
-        let mut attachment = Attachment::open(layout)?;
-        attachment.changed = served::changed(served, &attachment);
-        if !attachment.changed.is_empty() && !options.accept_changes {
-            return Err(Error::HostFilesChanged(attachment.changed));
-        }
-        Ok(Arc::new(attachment))
     }
 
     /// Makes a sandbox that is to be [bound](Sandbox::bind) later.

@@ -51,22 +51,35 @@ pub(crate) struct Root {
     /// `NAME=VALUE` entries.
     pub(crate) env: Vec<String>,
     pub(crate) user: String,
+    /// That user's id and group.
+    #[serde(default = "stock_ids")]
+    pub(crate) ids: (u32, u32),
     /// A cell that stands for the first cell of any sandbox. It is run before the freeze, to record
     /// the working set, and in each clone of a pool.
     pub(crate) rehearsal: String,
 }
 
+fn stock_ids() -> (u32, u32) {
+    (1000, 1000)
+}
+
 impl Root {
     /// Opens the image, unless other bytes have taken its place: a saved guest has cached some.
-    pub(crate) fn open_image(&self, home: &Home) -> Result<File> {
+    pub(crate) fn open_image(&self, home: &Home) -> Result<Vec<File>> {
         let path = home.path().join(&self.image);
         let problem =
             match keiki_rootfs::sha256_of(&path).and_then(|sum| Ok((sum, File::open(&path)?))) {
-                Ok((sum, file)) if sum == self.sha256 => return Ok(file),
+                Ok((sum, file)) if sum == self.sha256 => return Ok(vec![file]),
                 Ok(_) => "has been rebuilt since this was made with it".into(),
                 Err(error) => format!("cannot be opened ({error})"),
             };
         Err(Error::Image { path, problem })
+    }
+
+    /// Whom the guest sees as the owner of the workspace's files.
+    pub(crate) fn owner(&self) -> keiki_workspace::Owner {
+        let (uid, gid) = self.ids;
+        keiki_workspace::Owner { uid, gid }
     }
 
     pub(crate) fn keep_image(&self, home: &Home) -> Result<()> {
@@ -168,6 +181,7 @@ impl Template {
                     .map(|(name, value)| format!("{name}={value}"))
                     .collect(),
                 user: image.user,
+                ids: stock_ids(),
                 rehearsal: [PLAIN_REHEARSAL]
                     .into_iter()
                     .chain(rehearsals)

@@ -22,6 +22,8 @@ use crate::{
 const WARM_TIME: Duration = Duration::from_secs(900);
 /// The kernel tidies up after a process for a while, which every clone would otherwise do for itself.
 pub(crate) const SETTLE_TIME: Duration = Duration::from_millis(300);
+/// Enough for a crowded, emulated host.
+const REHEARSAL_TIME: Duration = Duration::from_secs(120);
 const RECORDINGS: usize = 3;
 /// Emulated hosts do not see each other's locks, so there only age shows that a half-made snapshot
 /// was left by a process that was killed.
@@ -75,9 +77,10 @@ impl Template {
             }
         };
         let inputs = format!(
-            "{kernel} {} {} {:?} {:x} {:?}",
+            "{kernel} {} {} {:?} {:?} {:x} {:?}",
             machine.cpus,
             machine.memory_bytes,
+            machine.disk_bytes,
             machine.kernel_args,
             __cpuid(1).eax,
             keiki_emulator::tsc_khz(),
@@ -141,6 +144,32 @@ impl Template {
             ..StartInterpreter::default()
         };
         Request::StartInterpreter(id, start)
+    }
+}
+
+impl Snapshot {
+    /// The throwaway cell that stands for any first cell.
+    pub(crate) fn rehearsal(&self) -> &str {
+        &self.0.metadata.root.rehearsal
+    }
+
+    /// Runs the throwaway cell, unless the interpreter holds a user's code, which may be running.
+    pub(crate) fn rehearse(&self, sandbox: &mut Sandbox) -> Result<()> {
+        if !self.0.metadata.pristine {
+            return Ok(());
+        }
+        // In a namespace of its own, it leaves no name behind.
+        let cell = self.rehearsal();
+        let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
+        let (body, last) = (serde_json::json!(body), serde_json::json!(last));
+        let mut job = Job::code(format!(
+            "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
+        ));
+        job.timeout = Some(REHEARSAL_TIME);
+        match sandbox.run(&job)? {
+            output if output.outcome.status == 0 => Ok(()),
+            output => Err(Error::interpreter(output.outcome, output.stderr)),
+        }
     }
 }
 

@@ -123,7 +123,7 @@ mod tests {
     fn moved_memory_reads_the_same_and_counts_as_unchanged() {
         let (image, layer) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
         image.set_len(HUGE_PAGE_BYTES as u64).unwrap();
-        let pagemap = File::open("/proc/self/pagemap").unwrap();
+        let (image, pagemap) = ([image], File::open("/proc/self/pagemap").unwrap());
         let (pages, at) = (16 * HUGE_PAGE, GuestAddress(0x20_3000));
         let booted = Memory::new(pages * PAGE_SIZE, &image).unwrap();
         booted.ram.guest().write_obj(7u8, at).unwrap();

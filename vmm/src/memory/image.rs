@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 
+use keiki_snapshot::PAGE_SIZE;
 use kvm_ioctls::VmFd;
 use vm_memory::GuestAddress;
 
@@ -29,6 +30,25 @@ impl Image {
         let mapping = Mapping::of_file(file, len, len.next_multiple_of(UNIT_BYTES), writable);
         Ok(Self {
             mapping: mapping.context("map an image")?,
+            start,
+        })
+    }
+
+    /// Maps `pieces` one after the other, read-only. Images that have a piece in common share its
+    /// pages in the host's cache.
+    pub(crate) fn of_pieces(pieces: &[File], start: GuestAddress) -> Result<Self> {
+        let measure = |file| Ok((file, File::metadata(file)?.len() as usize));
+        let pieces: std::io::Result<Vec<_>> = pieces.iter().map(measure).collect();
+        let pieces = pieces.context("examine the root image")?;
+        let len: usize = pieces.iter().map(|(_, bytes)| bytes).sum();
+        if len == 0 || pieces.iter().any(|(_, bytes)| bytes % PAGE_SIZE != 0) {
+            return Err(Error::Config(
+                "the root image is empty, or has a piece that is not whole pages".into(),
+            ));
+        }
+        let mapping = Mapping::of_pieces(&pieces, len.next_multiple_of(UNIT_BYTES));
+        Ok(Self {
+            mapping: mapping.context("map the root image")?,
             start,
         })
     }

@@ -75,6 +75,21 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Files of these lengths one after the other, read-only, and zeros up to `len`.
+    pub(super) fn of_pieces(pieces: &[(&File, usize)], len: usize) -> io::Result<Self> {
+        let (mapping, mut end) = (Self::reserve(len, ProtFlags::READ)?, 0);
+        for &(file, bytes) in pieces.iter().filter(|(_, bytes)| *bytes > 0) {
+            let (start, flags) = (
+                mapping.pointer(&(end..end + bytes))?,
+                PRIVATE | MapFlags::FIXED,
+            );
+            // SAFETY: the range lies inside the mapping, which is new, so no slice of it is borrowed.
+            unsafe { mm::mmap(start, bytes, ProtFlags::READ, flags, file, 0) }?;
+            end += bytes;
+        }
+        Ok(mapping)
+    }
+
     fn reserve(len: usize, protection: ProtFlags) -> io::Result<Self> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe {

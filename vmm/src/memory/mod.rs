@@ -22,7 +22,6 @@ use keiki_snapshot::{Layer, MemoryMap, PAGE_SIZE, PageSet, WorkingSet, byte_rang
 
 pub(crate) use self::capture::Stage;
 pub(crate) use self::image::Image;
-use self::image::UNIT_BYTES;
 pub(crate) use self::pagemap::PAGEMAP_SCAN;
 use self::pagemap::Pages;
 pub(crate) use self::prefetch::Recording;
@@ -49,8 +48,8 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// Zeroed RAM, and the root `image`.
-    pub(crate) fn new(ram_bytes: usize, image: &File) -> Result<Self> {
+    /// Zeroed RAM, and the pieces of the root `image`.
+    pub(crate) fn new(ram_bytes: usize, image: &[File]) -> Result<Self> {
         let in_range = (MIN_MEMORY_BYTES..=MAX_MEMORY_BYTES).contains(&ram_bytes);
         if !in_range || !ram_bytes.is_multiple_of(PAGE_SIZE) {
             return Err(Error::Config(format!(
@@ -59,21 +58,15 @@ impl Memory {
                 MAX_MEMORY_BYTES >> 30
             )));
         }
-        let image_bytes = image.metadata().context("examine the root image")?.len() as usize;
-        if image_bytes == 0 || !image_bytes.is_multiple_of(UNIT_BYTES) {
-            return Err(Error::Config(format!(
-                "the root image has {image_bytes} bytes, which is not a multiple of 2 MiB"
-            )));
-        }
         Ok(Self {
             ram: Ram::zeroed(ram_bytes, false)?,
-            image: Image::new(image, false, layout::image_start(ram_bytes))?,
+            image: Image::of_pieces(image, layout::image_start(ram_bytes))?,
             inherited: PageSet::default(),
         })
     }
 
     /// RAM as a snapshot left it, from the `layers` that `map` describes.
-    pub(crate) fn layered(map: &MemoryMap, layers: &[File], image: &File) -> Result<Self> {
+    pub(crate) fn layered(map: &MemoryMap, layers: &[File], image: &[File]) -> Result<Self> {
         let mut memory = Self::new(map.pages.saturating_mul(PAGE_SIZE), image)?;
         let extents = map.extents();
         for extent in &extents {

@@ -14,9 +14,9 @@ fn pagemap() -> File {
 
 fn restore(pages: usize, layers: &[&(Layer, File)]) -> Memory {
     let image = tempfile::tempfile().unwrap();
-    image.set_len(UNIT_BYTES as u64).unwrap();
+    image.set_len(PAGE_SIZE as u64).unwrap();
     let (map, files) = stack(pages, layers);
-    Memory::layered(&map, &files, &image).unwrap()
+    Memory::layered(&map, &files, &[image]).unwrap()
 }
 
 fn stack(pages: usize, layers: &[&(Layer, File)]) -> (MemoryMap, Vec<File>) {

@@ -15,7 +15,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
-const MAX_DESCRIPTORS: usize = 32;
+/// Room for the pieces of an image of 128 layers, and a snapshot's files.
+const MAX_DESCRIPTORS: usize = 160;
 const RIGHTS_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 const LENGTH_BYTES: usize = size_of::<u32>();
 

@@ -100,10 +100,10 @@ pub struct Launcher {
 
 impl Launcher {
     /// Starts `program`, whose `main` is [`launcher_main`](crate::launcher_main). Its machines have
-    /// `image` as their root.
-    pub fn start(program: &Path, place: Place, image: &File, source: Source<'_>) -> Result<Self> {
+    /// the pieces of `image`, one after the other, as their root.
+    pub fn start(program: &Path, place: Place, image: &[File], source: Source<'_>) -> Result<Self> {
         let process = Helper::start(program)?;
-        let mut files = vec![image.as_fd()];
+        let mut files = Vec::from_iter(image.iter().map(File::as_fd));
         let origin = match source {
             Source::Boot {
                 config,
@@ -127,6 +127,7 @@ impl Launcher {
             &Task::Launch {
                 release,
                 place,
+                pieces: image.len(),
                 origin,
             },
             &files,

@@ -98,6 +98,7 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
         Task::Launch {
             release,
             place,
+            pieces,
             origin,
         } => {
             if release != RELEASE {
@@ -106,7 +107,7 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
                 )));
             }
             let exits = sys::watch_children().context("watch for monitors' exits")?;
-            let (plan, size) = plan(origin, rights)?;
+            let (plan, size) = plan(pieces, origin, rights)?;
             let jail = Jail::build(&place.scratch, place.cgroup, size)?;
             grant(owner, &jail.layers, &[]);
             return Ok(Some((plan, jail, exits)));
@@ -141,15 +142,15 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
     Ok(None)
 }
 
-fn plan(origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
+fn plan(pieces: usize, origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
     threads::use_one_arena();
     fatal::catch()?;
     vcpu::catch_kicks()?;
     let kvm = Kvm::new().context("open /dev/kvm")?;
     let host = Host::probe(&kvm, &CpuTemplate::default())?;
 
+    let image = rights.take_many(pieces).context("receive the root image")?;
     let mut file = || rights.take::<File>().context("receive a file");
-    let image = file()?;
     let (vcpus, memory, start, working_set) = match origin {
         Origin::Boot(config) => (
             config.vcpus,

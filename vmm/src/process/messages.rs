@@ -18,10 +18,12 @@ pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// process is a `Result<_, Failure>`.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {
-    /// With the root image and then the kernel or the layers. The answer is the jail's layers.
+    /// With the root image's pieces and then the kernel or the layers. The answer is the jail's
+    /// layers.
     Launch {
         release: String,
         place: Place,
+        pieces: usize,
         origin: Origin,
     },
     /// Answers with the jail's layers from inside it, and exits.

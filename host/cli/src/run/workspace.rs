@@ -29,7 +29,7 @@ pub(super) struct Args {
     mount: Vec<Mount>,
     /// The most data that the guest may add to the workspace [default: 16G]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    disk: Option<u64>,
+    quota: Option<u64>,
     /// The most files and directories that it may add [default: 1048576]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     inodes: Option<u64>,
@@ -51,7 +51,7 @@ impl Args {
         options.workspace_mode = self.workspace_mode;
         options.workspace_path = self.workspace_path.clone();
         options.mounts = self.mount.clone();
-        (options.disk_bytes, options.inodes) = (self.disk, self.inodes);
+        (options.quota_bytes, options.inodes) = (self.quota, self.inodes);
         if self.no_masks {
             options.masks = Masks::none();
         }
