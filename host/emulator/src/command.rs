@@ -1,7 +1,9 @@
 //! A program to run in the emulated host, and the machine to run it on.
 
 use std::ffi::OsString;
+use std::net::TcpListener;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::{env, fs, io};
 
 use crate::Error;
@@ -20,6 +22,12 @@ pub struct Command {
     pub directory: PathBuf,
     /// Existing directories in which the program's writes reach this machine.
     pub writable: Vec<PathBuf>,
+    /// Whether the program has this process's standard input, or else `/dev/null`. Input is read
+    /// ahead, so turn this off for a program that wants none, or others lose what was theirs.
+    pub stdin: bool,
+    /// Their connections go to the program's [`listener`](crate::listener) of the same index, up
+    /// to [`MAX_CONNECTIONS`](crate::MAX_CONNECTIONS) at once. A run leaves them non-blocking.
+    pub listeners: Vec<Arc<TcpListener>>,
     /// The emulated host's RAM. Only what it touches costs this machine anything.
     pub memory_mib: u32,
     /// The emulated host's processors. With more than one, its kernel can crash.
@@ -39,8 +47,8 @@ pub enum Clock {
 }
 
 impl Command {
-    /// `program` with this process's environment and directory, 4 GiB, one processor, and nowhere
-    /// to write but its temporary directory.
+    /// `program` with this process's environment, directory and input, 4 GiB, one processor, and
+    /// nowhere to write but its temporary directory.
     pub fn new(program: impl Into<PathBuf>) -> Self {
         Self {
             program: program.into(),
@@ -48,6 +56,8 @@ impl Command {
             env: env::vars_os().collect(),
             directory: PathBuf::from("."),
             writable: Vec::new(),
+            stdin: true,
+            listeners: Vec::new(),
             memory_mib: 4096,
             cpus: 1,
             clock: Clock::Ordinary,

@@ -95,6 +95,10 @@ pub enum Error {
         console: String,
     },
 
+    /// A listener could not be used, or its connections could not be carried.
+    #[error("cannot carry connections into the emulated host")]
+    Connections(#[source] io::Error),
+
     /// Some of the program's output was lost, though its reader had not gone.
     #[error("cannot write the program's output")]
     Output(#[source] io::Error),

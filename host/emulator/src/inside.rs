@@ -1,9 +1,12 @@
 //! What a program can learn about the outside while it runs in the emulated host.
 
-use std::env;
+use std::net::TcpListener;
 use std::os::fd::AsFd;
+use std::{env, io};
 
-use keiki_emulator_agent::{INSIDE_VARIABLE, TERMINALS_VARIABLE, file_identity};
+use keiki_emulator_agent::facts::Fact;
+use keiki_emulator_agent::{INSIDE_VARIABLE, file_identity};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 pub(crate) const TSC_VARIABLE: &str = "KEIKI_EMULATED_TSC_KHZ";
 
@@ -21,8 +24,36 @@ pub fn is_inside() -> bool {
 ///
 /// The pipe itself is recognised, not its number, so a child with redirected streams is not misled.
 pub fn is_terminal(fd: impl AsFd) -> bool {
-    rustix::termios::isatty(&fd)
-        || env::var(TERMINALS_VARIABLE).is_ok_and(|terminals| {
-            file_identity(fd).is_ok_and(|file| terminals.split(',').any(|pipe| pipe == file))
-        })
+    window_size(fd).is_some()
+}
+
+/// The rows and columns of the terminal, if [`is_terminal`]. One that was never told has zeros.
+///
+/// Inside the emulated host, the answer has changed by the time that SIGWINCH arrives.
+pub fn window_size(fd: impl AsFd) -> Option<(u16, u16)> {
+    match rustix::termios::tcgetwinsize(&fd) {
+        Ok(size) => Some((size.ws_row, size.ws_col)),
+        Err(_) => Fact::Terminal(&file_identity(fd).ok()?).read(),
+    }
+}
+
+/// Inside the emulated host, the listener that gets the connections of
+/// [`Command::listeners`](crate::Command::listeners)`[index]`.
+///
+/// It has the outer one's address if that is a loopback or wildcard one, and is otherwise on
+/// 127.0.0.1, with the same port if that is free. Each call gives a copy of the same socket, which
+/// listens until the command ends. The caller must be root, and in the command's PID namespace.
+pub fn listener(index: usize) -> io::Result<TcpListener> {
+    let missing = || {
+        let message = format!("this process was given no listener {index} by an emulated host");
+        io::Error::new(io::ErrorKind::NotFound, message)
+    };
+    let (fd, inode): (_, u64) = Fact::Listener(index).read().ok_or_else(missing)?;
+    let agent = pidfd_open(Pid::INIT, PidfdFlags::empty())?;
+    let socket = pidfd_getfd(agent, fd, PidfdGetfdFlags::empty())?;
+    // In another PID namespace, PID 1 is not the agent.
+    if rustix::fs::fstat(&socket)?.st_ino != inode {
+        return Err(missing());
+    }
+    Ok(socket.into())
 }

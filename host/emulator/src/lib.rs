@@ -2,7 +2,7 @@
 //!
 //! [`choose`] decides whether a command can run on this machine's KVM. If not, an [`Emulator`]
 //! runs it under Debian's kernel and the real `kvm_amd`, on a processor that QEMU emulates. The
-//! command keeps its files, streams, signals and exit status. See `docs/hosts.md`.
+//! command keeps its files, streams, signals, ports and exit status. See `docs/hosts.md`.
 //!
 //! ```no_run
 //! use keiki_emulator::{Choice, Command, Emulator, Placement, choose};
@@ -24,6 +24,7 @@ mod command;
 mod console;
 mod error;
 mod image;
+mod input;
 mod inside;
 pub mod kernel;
 mod kvm;
@@ -36,13 +37,14 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
+pub use keiki_emulator_agent::tunnel::MAX_CONNECTIONS;
 use keiki_toolchain::Job;
 
 pub use crate::choice::{Choice, Placement, choose};
 pub use crate::command::{Clock, Command};
 pub use crate::error::Error;
 use crate::image::Image;
-pub use crate::inside::{is_inside, is_terminal, tsc_khz};
+pub use crate::inside::{is_inside, is_terminal, listener, tsc_khz, window_size};
 pub use crate::kvm::{Extension, Flaw, Kvm, probe};
 pub use crate::qemu::find_qemu;
 pub use crate::tsc::INSTRUCTION_CLOCK_KHZ;
@@ -67,12 +69,15 @@ impl Emulator {
 
     /// Boots the emulated host, runs `command` in it as root, and returns how the program ended.
     ///
-    /// The program has this process's standard streams. Its output and files are complete on
-    /// return, and the processes that it left are gone.
+    /// The program has this process's standard streams. Its output, its files and what it wrote to
+    /// connections are complete on return, and the processes that it left are gone.
     ///
-    /// Until then this takes over the handlers of SIGHUP, SIGINT, SIGQUIT and SIGTERM, which some
-    /// thread must leave unblocked, and so calls in one process take turns. A signal that finds the
-    /// program not running ends the run at once, with the status of a death by that signal.
+    /// Until then this takes over the handlers of SIGHUP, SIGINT, SIGQUIT, SIGTERM and SIGWINCH,
+    /// which some thread must leave unblocked. Any but the last that finds the program not running
+    /// ends the run at once, with the status of a death by that signal.
+    ///
+    /// Several threads may call this at once. Each program then gets every signal, and they share
+    /// the streams as child processes would.
     pub fn run(&self, command: &Command) -> Result<ExitStatus, Error> {
         let mut command = command.resolved()?;
         let boot = qemu::Boot {

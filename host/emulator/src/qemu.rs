@@ -60,6 +60,7 @@ pub(crate) struct Ports {
     pub(crate) stdin: UnixStream,
     pub(crate) stdout: UnixStream,
     pub(crate) stderr: UnixStream,
+    pub(crate) tunnel: Option<UnixStream>,
 }
 
 /// A running QEMU. It dies when this is dropped, or with the thread that started it.
@@ -81,7 +82,7 @@ impl Qemu {
             "-serial",
             "chardev:console",
             "-device",
-            "virtio-serial-device,max_ports=5",
+            "virtio-serial-device,max_ports=6",
         ]);
         qemu.stdin(Stdio::null()).stdout(Stdio::null());
         qemu.stderr(OwnedFd::from(far_console.try_clone()?));
@@ -102,6 +103,10 @@ impl Qemu {
             stdin: connect(Port::Stdin)?,
             stdout: connect(Port::Stdout)?,
             stderr: connect(Port::Stderr)?,
+            tunnel: match command.listeners.as_slice() {
+                [] => None,
+                _ => Some(connect(Port::Tunnel)?),
+            },
         };
 
         let inherited = far_ends.iter().map(AsRawFd::as_raw_fd);

@@ -3,35 +3,39 @@
 //! Each source of news has a thread that blocks on it and posts [`Event`]s, so that [`Run::follow`]
 //! can tell the story in order. The threads end when QEMU does.
 
-use std::fs;
-use std::io::{self, IsTerminal, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
-use keiki_emulator_agent::control::{self, Launch, Report, Signal};
+use keiki_emulator_agent::control::{self, Launch, Order, Report, Signal, Terminals};
+use keiki_emulator_agent::tunnel::{Finisher, Tunnel};
 use keiki_emulator_agent::{file_identity, relay};
-use rustix::io::Errno;
 
+use crate::input::InputRelay;
 use crate::qemu::{Boot, Qemu};
-use crate::signals::{self, Catcher};
-use crate::{Command, Error, console};
+use crate::signals::{Catcher, spawn};
+use crate::{Command, Error, console, window_size};
 
 /// A boot takes seconds; this is for one that hangs.
 const BOOT_TIME_LIMIT: Duration = Duration::from_secs(300);
 
-/// How often a background job looks whether it has been given the terminal.
-const FOREGROUND_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a client may read nothing once the program has ended. What it has yet to read is in
+/// the emulated host, which cannot stay for ever.
+const CLIENT_PATIENCE: Duration = Duration::from_secs(10);
 
 enum Event {
     Report(Report),
     Signal(Signal),
     /// Standard output or standard error is complete.
     Drained(io::Result<()>),
+    /// The tunnel has ended.
+    Carried(io::Result<()>),
     /// The emulated host has died or hung.
     Lost,
 }
@@ -48,34 +52,43 @@ pub(crate) fn run(boot: &Boot, command: &Command) -> Result<ExitStatus, Error> {
     let signal_post = post.clone();
     let _catcher = Catcher::start(move |signal| drop(signal_post.send(Event::Signal(signal))))
         .map_err(Error::Qemu)?;
-    Run::start(boot, command, &post)
-        .map_err(Error::Qemu)?
-        .follow(command, &events)
+    Run::start(boot, command, &post)?.follow(command, &events)
 }
 
 struct Run {
+    /// It is dropped first, since the carrier ends only when QEMU has.
     qemu: Qemu,
     control: UnixStream,
-    stdin: UnixStream,
+    stdin: Arc<UnixStream>,
     console: JoinHandle<String>,
+    carrier: Option<Carrier>,
 }
 
 impl Run {
-    fn start(boot: &Boot, command: &Command, post: &Sender<Event>) -> io::Result<Self> {
-        let (qemu, ports) = Qemu::start(boot, command)?;
-        relay_reports(ports.control.try_clone()?, post.clone())?;
-        relay_output(ports.stdout, io::stdout(), post.clone())?;
-        relay_output(ports.stderr, io::stderr(), post.clone())?;
-        Ok(Self {
-            qemu,
-            control: ports.control,
-            stdin: ports.stdin,
-            console: spawn(move || console::last_lines(ports.console))?,
-        })
+    fn start(boot: &Boot, command: &Command, post: &Sender<Event>) -> Result<Self, Error> {
+        let start = || {
+            let (qemu, ports) = Qemu::start(boot, command)?;
+            relay_reports(ports.control.try_clone()?, post.clone())?;
+            relay_output(ports.stdout, io::stdout(), post.clone())?;
+            relay_output(ports.stderr, io::stderr(), post.clone())?;
+            let run = Self {
+                qemu,
+                control: ports.control,
+                stdin: Arc::new(ports.stdin),
+                console: spawn(move || console::last_lines(ports.console))?,
+                carrier: None,
+            };
+            Ok((run, ports.tunnel))
+        };
+        let (mut run, tunnel) = start().map_err(Error::Qemu)?;
+        let carrier = tunnel.map(|port| Carrier::start(port, command, post.clone()));
+        run.carrier = carrier.transpose().map_err(Error::Connections)?;
+        Ok(run)
     }
 
     fn follow(mut self, command: &Command, events: &Receiver<Event>) -> Result<ExitStatus, Error> {
-        let mut started = false;
+        let (mut launched, mut started) = (false, false);
+        let mut input = None;
         let mut ending = None;
         let mut outputs = Vec::new();
         // A message that cannot be sent means that QEMU has died, which `Lost` is about to say.
@@ -87,12 +100,14 @@ impl Run {
             };
             match events.recv_timeout(patience).unwrap_or(Event::Lost) {
                 Event::Report(Report::Ready) => {
-                    drop(control::send(&self.control, &launch(command)))
+                    launched = true;
+                    drop(control::send(&self.control, &launch(command)?));
                 }
                 Event::Report(Report::Started) => {
                     started = true;
-                    let port = self.stdin.try_clone().map_err(Error::Qemu)?;
-                    spawn(move || relay::send(Input(io::stdin()), port)).map_err(Error::Qemu)?;
+                    if command.stdin {
+                        input = Some(InputRelay::start(self.stdin.clone()).map_err(Error::Qemu)?);
+                    }
                 }
                 Event::Report(Report::CannotExecute(errno)) => {
                     let program = command.program.clone();
@@ -104,13 +119,30 @@ impl Run {
                 }
                 Event::Report(Report::Ended(status)) => {
                     ending = Some(Ending::Status(ExitStatus::from_raw(status)));
+                    // What is typed from now on is for whoever comes next.
+                    drop(input.take());
+                    if let Some(carrier) = &self.carrier {
+                        carrier.finisher.finish();
+                    }
+                }
+                Event::Signal(signal) if signal.number == libc::SIGWINCH => {
+                    // The launch itself has the sizes of its moment.
+                    if launched && ending.is_none() {
+                        self.order(Order::Resize(terminals(command)));
+                        self.order(Order::Signal(signal));
+                    }
                 }
                 Event::Signal(signal) if started && ending.is_none() => {
-                    drop(control::send(&self.control, &signal));
+                    self.order(Order::Signal(signal));
                 }
                 Event::Signal(signal) => return Ok(ExitStatus::from_raw(signal.number)),
                 Event::Drained(outcome) => outputs.push(outcome),
+                Event::Carried(outcome) => {
+                    outcome.map_err(Error::Connections)?;
+                    self.carrier = None;
+                }
                 Event::Lost => {
+                    drop(input.take());
                     self.qemu.stop();
                     ending = Some(Ending::Lost);
                 }
@@ -118,13 +150,17 @@ impl Run {
             // Even after a crash, the output that got out is passed on.
             match (ending, outputs.as_slice()) {
                 (Some(Ending::Lost), [_, _]) => return Err(self.post_mortem(started)),
-                (Some(Ending::Status(status)), [_, _]) => {
+                (Some(Ending::Status(status)), [_, _]) if self.carrier.is_none() => {
                     let delivered: io::Result<()> = outputs.into_iter().collect();
                     return delivered.map(|()| status).map_err(Error::Output);
                 }
                 _ => {}
             }
         }
+    }
+
+    fn order(&self, order: Order) {
+        drop(control::send(&self.control, &order));
     }
 
     fn post_mortem(self, started: bool) -> Error {
@@ -140,23 +176,53 @@ impl Run {
     }
 }
 
-fn launch(command: &Command) -> Launch {
-    let (stdout, stderr) = (io::stdout(), io::stderr());
-    Launch {
+/// The thread of the tunnel. It is waited for, so that nothing accepts once the run is over.
+struct Carrier {
+    finisher: Finisher,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Carrier {
+    fn start(port: UnixStream, command: &Command, post: Sender<Event>) -> io::Result<Self> {
+        let tunnel = Tunnel::new(port.into(), command.listeners.clone(), Vec::new())?;
+        let finisher = tunnel.finisher();
+        let carry = move || drop(post.send(Event::Carried(tunnel.run(CLIENT_PATIENCE))));
+        let thread = Some(spawn(carry)?);
+        Ok(Self { finisher, thread })
+    }
+}
+
+impl Drop for Carrier {
+    fn drop(&mut self) {
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn launch(command: &Command) -> Result<Launch, Error> {
+    let addresses = command.listeners.iter().map(|it| it.local_addr());
+    Ok(Launch {
         program: command.program.clone().into(),
         args: command.args.clone(),
         env: command.env.clone(),
         directory: command.directory.clone().into(),
         umask: umask().unwrap_or(0o022),
         writable: command.writable.iter().map(Into::into).collect(),
-        terminals: [
-            io::stdin().is_terminal(),
-            stdout.is_terminal(),
-            stderr.is_terminal(),
-        ],
-        merge_outputs: file_identity(stdout).ok() == file_identity(stderr).ok(),
+        listeners: addresses
+            .collect::<Result<_, _>>()
+            .map_err(Error::Connections)?,
+        stdin: command.stdin,
+        terminals: terminals(command),
+        merge_outputs: file_identity(io::stdout()).ok() == file_identity(io::stderr()).ok(),
         now: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-    }
+    })
+}
+
+fn terminals(command: &Command) -> Terminals {
+    [
+        window_size(io::stdin()).filter(|_| command.stdin),
+        window_size(io::stdout()),
+        window_size(io::stderr()),
+    ]
 }
 
 /// umask(2) cannot read the mask without changing it under other threads.
@@ -183,34 +249,4 @@ fn relay_output(
     post: Sender<Event>,
 ) -> io::Result<JoinHandle<()>> {
     spawn(move || drop(post.send(Event::Drained(relay::receive(&port, sink)))))
-}
-
-fn spawn<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<JoinHandle<T>> {
-    thread::Builder::new().spawn(move || {
-        signals::prefer_errors();
-        work()
-    })
-}
-
-/// Standard input, unbuffered. While we are a background job, a terminal has nothing for us.
-struct Input(io::Stdin);
-
-impl Read for Input {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match rustix::io::read(&self.0, buffer) {
-            Err(Errno::IO) if self.0.is_terminal() => {
-                thread::sleep(FOREGROUND_POLL_INTERVAL);
-                Err(io::ErrorKind::WouldBlock.into())
-            }
-            outcome => Ok(outcome?),
-        }
-    }
-}
-
-impl AsFd for Input {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

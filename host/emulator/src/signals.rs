@@ -1,4 +1,4 @@
-//! Catches the signals that are meant for the program, for as long as it runs.
+//! Catches the signals that are meant for the programs, for as long as any runs.
 //!
 //! A handler can do little, so it writes the signal as one byte to a pipe, and a thread passes it
 //! on. signal-hook would do the same, but cannot give back the dispositions that it found.
@@ -10,13 +10,19 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, PipeReader, PipeWriter, Read};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::{mem, ptr};
 
 use keiki_emulator_agent::control::Signal;
 
-const FORWARDED: [c_int; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+const FORWARDED: [c_int; 5] = [
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTERM,
+    libc::SIGWINCH,
+];
 
 /// Marks, in the pipe's byte, a signal that a terminal sent.
 const FROM_TERMINAL: u8 = 0x80;
@@ -27,30 +33,64 @@ const STOP: u8 = 0;
 /// Never closed, so that a late handler cannot write to a descriptor that has been reused.
 static PIPE: OnceLock<(PipeReader, PipeWriter)> = OnceLock::new();
 
-/// Dispositions belong to the process, so catchers take turns.
-static TURN: Mutex<()> = Mutex::new(());
+/// Dispositions belong to the process, so the first catcher sets them and the last gives them back.
+static DIVERSION: Mutex<Option<Diversion>> = Mutex::new(None);
 
-/// Diverts signals until it is dropped. Those that were ignored, as under nohup, stay ignored.
-pub(crate) struct Catcher {
-    displaced: Vec<(c_int, libc::sigaction)>,
-    thread: Option<JoinHandle<()>>,
-    _turn: MutexGuard<'static, ()>,
-}
+/// It has a lock of its own, since the thread that reads it is joined under the other.
+static RECIPIENTS: Mutex<Vec<Recipient>> = Mutex::new(Vec::new());
+
+type Recipient = Arc<dyn Fn(Signal) + Send + Sync>;
+
+/// Gets signals until it is dropped. Those that were ignored, as under nohup, stay ignored.
+pub(crate) struct Catcher(Recipient);
 
 impl Catcher {
-    /// Calls `deliver` for each signal, on a thread of its own.
-    pub(crate) fn start(deliver: impl Fn(Signal) + Send + 'static) -> io::Result<Self> {
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Calls `deliver` for each signal, on another thread.
+    pub(crate) fn start(deliver: impl Fn(Signal) + Send + Sync + 'static) -> io::Result<Self> {
+        // On failure this is dropped after the lock, which it needs.
+        let catcher = Self(Arc::new(deliver));
+        let mut diversion = lock(&DIVERSION);
+        lock(&RECIPIENTS).push(catcher.0.clone());
+        if diversion.is_none() {
+            *diversion = Some(Diversion::start()?);
+        }
+        Ok(catcher)
+    }
+}
+
+impl Drop for Catcher {
+    fn drop(&mut self) {
+        let mut diversion = lock(&DIVERSION);
+        lock(&RECIPIENTS).retain(|recipient| !Arc::ptr_eq(recipient, &self.0));
+        if lock(&RECIPIENTS).is_empty() {
+            *diversion = None;
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Diversion {
+    displaced: Vec<(c_int, libc::sigaction)>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Diversion {
+    fn start() -> io::Result<Self> {
         let fresh = io::pipe()?;
         let mut pipe = &PIPE.get_or_init(|| fresh).0;
         let thread = thread::Builder::new().spawn(move || {
             let mut byte = [STOP];
             while pipe.read_exact(&mut byte).is_ok() && byte != [STOP] {
                 let [byte] = byte;
-                deliver(Signal {
-                    number: (byte & !FROM_TERMINAL).into(),
-                    to_group: byte & FROM_TERMINAL != 0,
-                });
+                for deliver in lock(&RECIPIENTS).iter() {
+                    deliver(Signal {
+                        number: (byte & !FROM_TERMINAL).into(),
+                        to_group: byte & FROM_TERMINAL != 0,
+                    });
+                }
             }
         })?;
 
@@ -65,12 +105,11 @@ impl Catcher {
         Ok(Self {
             displaced,
             thread: Some(thread),
-            _turn: turn,
         })
     }
 }
 
-impl Drop for Catcher {
+impl Drop for Diversion {
     fn drop(&mut self) {
         for (signal, action) in &self.displaced {
             swap_action(*signal, Some(action));
@@ -110,9 +149,18 @@ fn swap_action(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction 
     old
 }
 
-/// Makes the calling thread's reads and writes fail where they would otherwise stop the process
+/// Starts a thread whose reads and writes fail where they would otherwise stop the process
 /// (SIGTTIN) or kill it (SIGPIPE).
-pub(crate) fn prefer_errors() {
+pub(crate) fn spawn<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    thread::Builder::new().spawn(move || {
+        prefer_errors();
+        work()
+    })
+}
+
+fn prefer_errors() {
     let mut set = blank_action().sa_mask;
     // SAFETY: `set` is an initialised, empty set, and only this thread's mask changes.
     unsafe {

@@ -1,10 +1,11 @@
 //! The messages of the control port.
 //!
 //! The agent sends [`Report::Ready`] and is answered with one [`Launch`], then any number of
-//! [`Signal`]s. Paths travel as `OsString`s, since serde refuses a `PathBuf` that is not UTF-8.
+//! [`Order`]s. Paths travel as `OsString`s, since serde refuses a `PathBuf` that is not UTF-8.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -12,6 +13,9 @@ use serde::{Deserialize, Serialize};
 
 /// Above the kernel's own limit on a program's arguments and environment.
 const MAX_MESSAGE_BYTES: u32 = 16 << 20;
+
+/// The rows and columns of each of standard input, output and error that is a terminal outside.
+pub type Terminals = [Option<(u16, u16)>; 3];
 
 /// The program to run, and the surroundings to give it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,10 +34,23 @@ pub struct Launch {
     pub umask: u32,
     /// Canonical paths of the writable directories, none of them inside another.
     pub writable: Vec<OsString>,
-    /// Which of standard input, output and error are terminals outside.
-    pub terminals: [bool; 3],
+    /// Where the outer process listens.
+    pub listeners: Vec<SocketAddr>,
+    /// The program has the outer process's standard input, and not /dev/null.
+    pub stdin: bool,
+    /// The terminals, as they are at the start.
+    pub terminals: Terminals,
     /// Output and error lead to the same file, so they share one pipe and keep their order.
     pub merge_outputs: bool,
+}
+
+/// What the agent is told while the program runs.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Deliver this.
+    Signal(Signal),
+    /// The terminals now have these sizes.
+    Resize(Terminals),
 }
 
 /// A signal for the program.

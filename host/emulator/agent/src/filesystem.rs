@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use anyhow::{Context, Result};
-use keiki_emulator_agent::{ROOT_TAG, writable_tag};
+use keiki_emulator_agent::{ROOT_TAG, facts, writable_tag};
 use rustix::mount::{MountFlags, mount_bind_recursive, mount_move};
 
 /// The private tmpfs. It is below /dev, since anywhere else it would hide the outer machine's files.
@@ -28,6 +28,7 @@ pub(crate) fn mount_devices() -> Result<()> {
     mount_new("devpts", "/dev/pts", c"ptmxmode=666")?;
     mount_new("tmpfs", SHARED_MEMORY, c"")?;
     mount_new("tmpfs", TEMPORARY_DIRECTORY, c"huge=within_size,size=90%")?;
+    fs::create_dir(facts::DIRECTORY)?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (fd, name) in ["stdin", "stdout", "stderr"].into_iter().enumerate() {
         symlink(format!("fd/{fd}"), format!("/dev/{name}"))?;

@@ -3,19 +3,18 @@
 //! The outer half is `keiki-emulator`. The inner half, the agent, is this package's binary: PID 1
 //! of the emulated host. They are built together and never stored, so nothing here has a version.
 //!
-//! They talk over four virtio serial ports. Each standard stream has a port to itself, so that a
-//! slow reader holds up its own stream and nothing else.
+//! They talk over virtio serial ports. Each standard stream has a port to itself, so that a slow
+//! reader holds up its own stream and nothing else.
 
 #![forbid(unsafe_code)]
 
 pub mod control;
+pub mod facts;
 pub mod relay;
+pub mod tunnel;
 
 /// Set in the environment of a program that runs inside the emulated host.
 pub const INSIDE_VARIABLE: &str = "KEIKI_EMULATED";
-
-/// Lists, with commas, the [`file_identity`] of each pipe that leads to a terminal outside.
-pub const TERMINALS_VARIABLE: &str = "KEIKI_EMULATED_TERMINALS";
 
 /// The directory of the initramfs whose kernel modules are loaded, in the order of their names.
 pub const MODULES_DIRECTORY: &str = "modules";
@@ -39,6 +38,8 @@ pub enum Port {
     Stdout,
     /// Relays standard error.
     Stderr,
+    /// Carries the [`tunnel`]. It exists only if there are listeners.
+    Tunnel,
 }
 
 /// Names the file behind a descriptor, alike for all of its descriptors in all processes.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod filesystem;
+mod listeners;
 mod machine;
 mod program;
 
@@ -11,7 +12,7 @@ use std::thread;
 
 use anyhow::Result;
 use keiki_emulator_agent::Port;
-use keiki_emulator_agent::control::{self, Launch, Report};
+use keiki_emulator_agent::control::{self, Launch, Order, Report};
 use rustix::system::{RebootCommand, reboot};
 
 use crate::program::Program;
@@ -22,12 +23,14 @@ fn main() {
         Ok(()) => loop {
             thread::park();
         },
-        // A PID 1 that exits would bury its message under a kernel panic.
-        Err(error) => {
-            eprintln!("agent: {error:#}");
-            let _ = reboot(RebootCommand::Restart);
-        }
+        Err(error) => give_up(&error),
     }
+}
+
+/// A PID 1 that exits would bury its message under a kernel panic.
+fn give_up(error: &anyhow::Error) {
+    eprintln!("agent: {error:#}");
+    let _ = reboot(RebootCommand::Restart);
 }
 
 fn serve() -> Result<()> {
@@ -45,7 +48,12 @@ fn run(port: &File) -> Result<Report> {
     machine::raise_loopback()?;
     filesystem::enter_outer_tree(&launch.writable)?;
 
-    let program = match Program::prepare(&launch)?.spawn() {
+    let (mut command, pipes) = Program::prepare(&launch)?;
+    let listeners = listeners::start(&launch.listeners)?;
+    let spawned = command.spawn();
+    // It holds the program's ends of the pipes.
+    drop(command);
+    let program = match spawned {
         Ok(child) => Program::new(&child),
         Err(error) => match error.raw_os_error() {
             Some(errno) => return Ok(Report::CannotExecute(errno)),
@@ -54,14 +62,20 @@ fn run(port: &File) -> Result<Report> {
     };
     control::send(port, &Report::Started)?;
 
-    let signals = port.try_clone()?;
+    let orders = port.try_clone()?;
     thread::spawn(move || {
-        while let Ok(signal) = control::receive(&signals) {
-            program.signal(signal);
+        while let Ok(order) = control::receive(&orders) {
+            match order {
+                Order::Signal(signal) => program.signal(signal),
+                // The old size is no reason to end the program.
+                Order::Resize(terminals) => drop(pipes.publish(terminals)),
+            }
         }
     });
     let status = program.wait()?;
     program::end_all_others();
+    // This resets the connections that nobody accepted, so that every one comes to an end.
+    drop(listeners);
     rustix::fs::sync();
     Ok(Report::Ended(status))
 }

@@ -1,14 +1,16 @@
 //! The one program that the emulated host exists to run.
 
+use std::fs::File;
 use std::io::{self, PipeWriter};
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::{env, thread};
 
 use anyhow::{Context, Result};
-use keiki_emulator_agent::control::{Launch, Signal};
-use keiki_emulator_agent::{INSIDE_VARIABLE, Port, TERMINALS_VARIABLE, file_identity, relay};
+use keiki_emulator_agent::control::{Launch, Signal, Terminals};
+use keiki_emulator_agent::facts::Fact;
+use keiki_emulator_agent::{INSIDE_VARIABLE, Port, file_identity, relay};
 use rustix::fs::Mode;
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
@@ -25,7 +27,7 @@ pub(crate) struct Program(Pid);
 
 impl Program {
     /// Sets up what the program inherits, and starts relaying its standard streams.
-    pub(crate) fn prepare(launch: &Launch) -> Result<Command> {
+    pub(crate) fn prepare(launch: &Launch) -> Result<(Command, Pipes)> {
         env::set_current_dir(&launch.directory)
             .with_context(|| format!("cannot enter {:?}", launch.directory))?;
         process::umask(Mode::from_raw_mode(launch.umask));
@@ -35,18 +37,21 @@ impl Program {
         };
         process::setrlimit(Resource::Nofile, limit)?;
 
-        let stdin = relay_input()?;
+        let stdin: OwnedFd = match launch.stdin {
+            true => relay_input()?.into(),
+            false => File::open("/dev/null")?.into(),
+        };
         let stdout = relay_output(Port::Stdout)?;
         let mut stderr = relay_output(Port::Stderr)?;
         if launch.merge_outputs {
             stderr = stdout.try_clone()?;
         }
-        let terminals = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]
-            .into_iter()
-            .zip(launch.terminals)
-            .filter(|&(_, is_terminal)| is_terminal)
-            .map(|(pipe, _)| file_identity(pipe))
-            .collect::<io::Result<Vec<_>>>()?;
+        let pipes = Pipes([
+            file_identity(&stdin)?,
+            file_identity(&stdout)?,
+            file_identity(&stderr)?,
+        ]);
+        pipes.publish(launch.terminals)?;
 
         let mut command = Command::new(&launch.program);
         command
@@ -56,12 +61,11 @@ impl Program {
             .env("TMPDIR", TEMPORARY_DIRECTORY)
             .env("XDG_RUNTIME_DIR", TEMPORARY_DIRECTORY)
             .env(INSIDE_VARIABLE, "1")
-            .env(TERMINALS_VARIABLE, terminals.join(","))
             .stdin(stdin)
             .stdout(stdout)
             .stderr(stderr)
             .process_group(0);
-        Ok(command)
+        Ok((command, pipes))
     }
 
     pub(crate) fn new(child: &Child) -> Self {
@@ -85,6 +89,18 @@ impl Program {
                 _ => {}
             }
         }
+    }
+}
+
+/// The identities of the program's standard input, output and error.
+pub(crate) struct Pipes([String; 3]);
+
+impl Pipes {
+    /// Makes known which of them lead to terminals, and of what size.
+    pub(crate) fn publish(&self, terminals: Terminals) -> io::Result<()> {
+        (self.0.iter().zip(terminals))
+            .filter_map(|(pipe, size)| Some((pipe, size?)))
+            .try_for_each(|(pipe, size)| Fact::Terminal(pipe).publish(size))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Boots the emulated host three times, and checks everything that crosses its edge.
+//! Boots the emulated host five times, and checks everything that crosses its edge.
 //!
 //! `Emulator::run` uses its process's own streams and signals, so this binary has no test harness
 //! and plays two parts: the test, and a caller whose streams the test holds.
@@ -8,12 +8,14 @@
     reason = "without a harness, clippy does not know a test"
 )]
 
+mod two_hosts;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Child, ChildStdout, ExitCode, Stdio};
+use std::process::{self, Child, ExitCode, Stdio};
 use std::time::SystemTime;
 use std::{env, thread};
 
@@ -46,7 +48,9 @@ fn main() -> ExitCode {
             });
         }
         [role] if role == "--describe" => describe(),
+        [part, role] if part == "--two-hosts" => two_hosts::play(role.to_str().unwrap()),
         _ => {
+            two_hosts::terminals_ports_and_signals_reach_two_hosts_at_once();
             streams_files_signals_and_status_cross_over();
             a_crash_is_an_error_with_the_console();
             a_killed_caller_leaves_no_qemu();
@@ -183,7 +187,7 @@ fn start_caller(clock: Clock, script: &str, writable: &[&Path]) -> Child {
         .unwrap()
 }
 
-fn line(stdout: &mut BufReader<ChildStdout>) -> String {
+fn line(stdout: &mut impl BufRead) -> String {
     stdout.lines().next().unwrap().unwrap()
 }
 
