@@ -201,6 +201,8 @@ fn a_mistake_names_its_line_and_the_fix() {
     for (text, line, words) in [
         ("cpus = 2", 1, "add base ="),
         ("base = python", 1, "quote"),
+        ("base =\u{a0}'a'", 1, "type U+00A0 again"),
+        ("base = “a”", 1, "type U+201C again"),
         ("\nroot = 'missing'", 2, "cannot read"),
         ("\ndockerfile = 'missing'", 2, "cannot read"),
         ("packages = [\n'a',\n'b c']", 3, "one name in each string"),

@@ -29,22 +29,37 @@ impl<'a> Document<'a> {
         }
     }
 
+    fn line_index(&self, offset: usize) -> usize {
+        self.line_ends.partition_point(|end| *end < offset)
+    }
+
     pub(super) fn place(&self, offset: usize) -> Place {
-        Place::line(
-            self.file,
-            1 + self.line_ends.partition_point(|end| *end < offset),
-        )
+        Place::line(self.file, 1 + self.line_index(offset))
     }
 
     pub(super) fn parse(&self) -> Result<DeTable<'a>> {
         DeTable::parse(self.text)
             .map(Spanned::into_inner)
             .map_err(|error| {
-                let place = self.place(error.span().map_or(0, |span| span.start));
-                place.blame(format!(
-                    "this is not valid TOML: {}",
-                    escaped(error.message())
-                ))
+                let offset = error.span().map_or(0, |span| span.start);
+                // Text from a web page has spaces and quotes that only look like TOML's.
+                let line = self
+                    .text
+                    .lines()
+                    .nth(self.line_index(offset))
+                    .unwrap_or_default();
+                let odd = line
+                    .chars()
+                    .find(|c| !c.is_ascii() && (c.is_whitespace() || "“”‘’".contains(*c)));
+                let hint = odd.map(|c| {
+                    format!(
+                        "; type U+{:04X} again as a plain space or quote",
+                        u32::from(c)
+                    )
+                });
+                let (cause, hint) = (escaped(error.message()), hint.unwrap_or_default());
+                self.place(offset)
+                    .blame(format!("this is not valid TOML: {cause}{hint}"))
             })
     }
 
