@@ -83,6 +83,11 @@ install_with_apt() {
         set -- "${@/#virtiofsd/qemu-system-common}"
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install --yes --no-install-recommends "$@"
+    # That package starts a registry on port 5000, now and at each boot. The tests start their own.
+    if [[ " $* " == *" docker-registry "* ]]; then
+        "${as_root[@]}" invoke-rc.d docker-registry stop || true
+        "${as_root[@]}" update-rc.d docker-registry disable
+    fi
 }
 
 install_packages() {
