@@ -1,5 +1,5 @@
 #!/bin/sh
-# Reads a recipe as a tar archive on standard input, and writes its EROFS image to standard output.
+# Reads a recipe as a tar archive on standard input, and writes its root as one to standard output.
 # Lines of the log that begin with "step: " are shown as progress.
 #
 # Usage: assemble.sh here|in-memory SUITE
@@ -58,6 +58,11 @@ rm -r root/recipe
 for directory in dev proc run sys tmp var/tmp; do
     find "root/$directory" -xdev -mindepth 1 -delete
 done
-# DAX maps whole blocks, so no file's tail may be packed in with its inode.
-mkfs.erofs --quiet -Enoinline_data -x-1 -T"$image_time" image root
-cat image >&3
+chmod 755 root root/run
+chmod 1777 root/tmp root/var/tmp
+# /var/lock is a link to this.
+install -d -m 1777 root/run/lock
+# The host's labels mean nothing to a guest.
+tar --create --directory root --format=pax --pax-option=delete=atime,delete=ctime --sort=name \
+    --numeric-owner --mtime="@$image_time" --xattrs --xattrs-include='*' \
+    --xattrs-exclude=security.selinux --file - . >&3

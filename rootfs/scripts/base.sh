@@ -1,5 +1,5 @@
 #!/bin/sh
-# What every stock template has. Runs inside the new Debian root, before the template's own script.
+# What every Debian root has. Runs inside it, before the template's own script.
 set -eu
 
 # mmdebstrap copied these from the host, or wrote them for the host's network.
@@ -24,4 +24,12 @@ chmod 440 /etc/sudoers.d/user
 echo LANG=C.UTF-8 >/etc/default/locale
 mkdir /workspace
 # The workspace's files belong to whoever owns them on the host.
-git config --system safe.directory '*'
+printf '[safe]\n\tdirectory = *\n' >>/etc/gitconfig
+
+# These terminals call themselves by other names than ncurses has for them.
+for terminal in k/kitty g/ghostty; do
+    if [ -e "/usr/share/terminfo/$terminal" ]; then
+        mkdir -p /etc/terminfo/x
+        ln -s "/usr/share/terminfo/$terminal" "/etc/terminfo/x/xterm-${terminal#*/}"
+    fi
+done

@@ -2,7 +2,6 @@
 # Makes a Debian root into the python template. Runs inside it, as root, with no need of a network.
 set -eu
 
-stdlib=$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 packages=$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 as_user() {
@@ -28,12 +27,7 @@ find "$packages/fontTools" \( -name '*.so' -o -name '*.c' \) -delete
 # the first `pip install`.
 as_user mkdir -p "$(as_user python3 -m site --user-site)"
 
-echo 'step: compiling Python bytecode'
-# Bytecode is valid for one modification time of its source, so give the sources the one that they
-# will have in the image. Unchecked hashes would save no system call, and would hide a user's edits.
-set -- "$stdlib" "$packages" /usr/lib/python3 /usr/share/python3
-find "$@" -name '*.py' -exec touch --date "@$IMAGE_TIME" {} +
-python3 -m compileall -f -q -j 0 --invalidation-mode timestamp "$@"
+sh bytecode.sh
 
 # Tries each library, and leaves matplotlib's list of fonts in the user's cache.
 as_user python3 -B - <<'END'
@@ -45,6 +39,7 @@ import pandas
 
 table = pandas.DataFrame({"x": [1, 2]})
 table.to_excel(io.BytesIO(), engine="openpyxl")
+table._repr_html_()
 table.plot()
 plt.savefig(io.BytesIO())
 END
