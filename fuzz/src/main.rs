@@ -15,6 +15,7 @@ mod api;
 mod files;
 mod frames;
 mod fuse;
+mod layer;
 mod script;
 mod snapshot;
 mod virtio;
@@ -38,7 +39,7 @@ macro_rules! targets {
     };
 }
 
-const TARGETS: &[Target] = &targets![virtio, vsock, fuse, frames, snapshot, api, files];
+const TARGETS: &[Target] = &targets![virtio, vsock, fuse, frames, snapshot, api, files, layer];
 
 /// Without a name, the program lists the targets and ends.
 static CHOSEN: LazyLock<&Target> = LazyLock::new(|| {
