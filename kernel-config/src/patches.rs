@@ -8,11 +8,12 @@ use keiki_toolchain::{IoContext, Job, Tool};
 use crate::Error;
 
 pub(crate) const PATCH: Tool = Tool::new("patch", "patch");
-pub(crate) const PATCHES: [&str; 5] = [
+pub(crate) const PATCHES: [&str; 6] = [
     include_str!("../patches/dax-reclaim.patch"),
     include_str!("../patches/fuse-expiry.patch"),
     include_str!("../patches/fuse-last-entry.patch"),
     include_str!("../patches/no-padding.patch"),
+    include_str!("../patches/prompt-reporting.patch"),
     include_str!("../patches/quiet-interrupts.patch"),
 ];
 
