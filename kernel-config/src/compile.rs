@@ -22,7 +22,7 @@ const CALLED_BY_MAKE: [Tool; 6] = [
 ];
 
 /// About how many C files the configuration compiles. Only the progress report depends on it.
-const C_FILES: u64 = 975;
+const C_FILES: u64 = 1020;
 
 /// Fails if a tool is missing, before anything has been downloaded.
 pub(crate) fn find_tools() -> Result<(), Error> {
@@ -32,9 +32,15 @@ pub(crate) fn find_tools() -> Result<(), Error> {
     Ok(())
 }
 
-/// Builds the kernel in `tree`, and moves its files to the places that `kernel` names.
-pub(crate) fn compile(tree: &Path, kernel: &Kernel, job: &Job<'_>) -> Result<(), Error> {
-    configure(tree, job)?;
+/// Builds the kernel in `tree` with the `extra` settings, and moves its files to the places that
+/// `kernel` names.
+pub(crate) fn compile(
+    tree: &Path,
+    extra: &str,
+    kernel: &Kernel,
+    job: &Job<'_>,
+) -> Result<(), Error> {
+    configure(tree, extra, job)?;
 
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     let mut compiled = 0;
@@ -59,22 +65,25 @@ pub(crate) fn compile(tree: &Path, kernel: &Kernel, job: &Job<'_>) -> Result<(),
 }
 
 /// Kconfig drops a setting whose dependencies are not met and says nothing, so check its result.
-fn configure(tree: &Path, job: &Job<'_>) -> Result<(), Error> {
+fn configure(tree: &Path, extra: &str, job: &Job<'_>) -> Result<(), Error> {
     job.step("configuring the kernel");
     let path = tree.join(".config");
     let read = || fs::read_to_string(&path).cannot("read", &path);
-    let wanted = FRAGMENTS.concat();
+    let stock = FRAGMENTS.concat();
 
     make(tree, "tinyconfig").run(job)?;
     // Of two settings of one option, the later wins.
-    fs::write(&path, read()? + &wanted).cannot("write", &path)?;
+    fs::write(&path, read()? + &stock + extra).cannot("write", &path)?;
     make(tree, "olddefconfig").run(job)?;
 
-    let ignored = Config::parse(&read()?).departures_from(&wanted);
-    if !ignored.is_empty() {
-        return Err(Error::SettingsIgnored(ignored));
+    // What a user asks for may well overrule keiki's other choices, by selecting or hiding them.
+    let (result, wanted) = (read()?, if extra.is_empty() { &stock } else { extra });
+    let result = Config::parse(&result);
+    match (result.departures_from(wanted), result.missing()) {
+        (ignored, _) if !ignored.is_empty() => Err(Error::SettingsIgnored(ignored)),
+        (_, missing) if !missing.is_empty() => Err(Error::RequiredRemoved(missing)),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Kbuild takes dozens of settings from the environment, and an outer make adds its own. It would

@@ -1,6 +1,8 @@
 //! The options that keiki asks for, and the ones that it cannot do without.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+
+use crate::Error;
 
 /// What is added to `tinyconfig`.
 pub(crate) const FRAGMENTS: [&str; 4] = [
@@ -9,6 +11,13 @@ pub(crate) const FRAGMENTS: [&str; 4] = [
     include_str!("../fragments/software.config"),
     include_str!("../fragments/speed.config"),
 ];
+
+/// A fragment for [`build_with`](crate::build_with) that lets podman or Docker run in a sandbox.
+pub const CONTAINERS: &str = include_str!("../fragments/containers.config");
+
+/// A distribution's whole configuration is a quarter of this.
+pub(crate) const MAX_FRAGMENT_BYTES: usize = 1 << 20;
+const MAX_QUOTED_CHARACTERS: usize = 80;
 
 /// The options that any kernel must have built in to run a sandbox, which loads no modules.
 pub const REQUIRED: &[&str] = &[
@@ -77,6 +86,36 @@ impl<'a> Config<'a> {
     }
 }
 
+/// The last setting of each option in a user's `fragment`, in the order of their names.
+pub(crate) fn settings_of(fragment: &str) -> Result<String, Error> {
+    if fragment.len() > MAX_FRAGMENT_BYTES {
+        return Err(Error::FragmentTooLarge);
+    }
+    let is_sound = |(name, value): &(&str, &str)| {
+        let is_word = name
+            .bytes()
+            .all(|it| it.is_ascii_alphanumeric() || it == b'_');
+        is_word && !value.is_empty() && !value.contains(char::is_control)
+    };
+    let mut chosen = BTreeMap::new();
+    let lines = fragment.trim_start_matches('\u{feff}').lines();
+    for (line, text) in (1..).zip(lines.map(str::trim)) {
+        match settings(text).find(is_sound) {
+            Some((name, value)) => _ = chosen.insert(name, value),
+            None if text.is_empty() || text.starts_with('#') => {}
+            None => {
+                let text = text.chars().take(MAX_QUOTED_CHARACTERS).collect();
+                return Err(Error::NotASetting { line, text });
+            }
+        }
+    }
+    let lines = chosen.into_iter().map(|(name, value)| match value {
+        OFF => format!("# {name} is not set\n"),
+        _ => format!("{name}={value}\n"),
+    });
+    Ok(lines.collect())
+}
+
 /// Reads the lines `CONFIG_X=value` and `# CONFIG_X is not set`.
 fn settings(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.lines()
@@ -93,7 +132,7 @@ mod tests {
 
     #[test]
     fn the_fragments_set_no_option_twice() {
-        let all = FRAGMENTS.concat();
+        let all = FRAGMENTS.concat() + CONTAINERS;
         assert_eq!(Config::parse(&all).0.len(), settings(&all).count());
     }
 
@@ -105,9 +144,31 @@ mod tests {
 
     #[test]
     fn a_mistyped_line_cannot_pass_for_a_comment() {
-        for line in FRAGMENTS.concat().lines() {
+        for line in (FRAGMENTS.concat() + CONTAINERS).lines() {
             let is_prose = line.is_empty() || line.starts_with("# ") && !line.contains("CONFIG_");
             assert!(is_prose || settings(line).count() == 1, "{line}");
+        }
+    }
+
+    #[test]
+    fn only_the_settings_of_a_fragment_count() {
+        let fragment = "\u{feff}CONFIG_B=y\r\n\n#why\n  CONFIG_A=\"x y\" \nCONFIG_B=n";
+        let expected = "CONFIG_A=\"x y\"\n# CONFIG_B is not set\n";
+        assert_eq!(settings_of(fragment).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_line_that_is_no_setting_is_named() {
+        for line in [
+            "VETH=y",
+            "CONFIG_VETH",
+            "CONFIG_VETH = y",
+            "CONFIG_VETH=",
+            "CONFIG_A=\x1b",
+        ] {
+            let error = settings_of(&format!("# why\n{line}")).unwrap_err();
+            let start = format!("line 2 of the kernel's fragment, {line:?},");
+            assert!(error.to_string().starts_with(&start), "{error}");
         }
     }
 

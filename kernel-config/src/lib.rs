@@ -2,7 +2,7 @@
 //!
 //! The kernel is Linux 6.12's `tinyconfig` plus the commented fragments in `fragments/` and the changes
 //! in `patches/`, which are compiled in, so building needs no checkout.
-//! [`missing_options`] checks a user's own kernel.
+//! [`build_with`] adds a user's own fragment, and [`missing_options`] checks a user's own kernel.
 
 #![forbid(unsafe_code)]
 
@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use keiki_toolchain::{Job, cache};
 
-pub use config::REQUIRED;
+pub use config::{CONTAINERS, REQUIRED};
 pub use inspect::missing_options;
 pub use source::{MIRROR_VARIABLE, Source};
 
@@ -50,6 +50,22 @@ pub enum Error {
     /// Kconfig overruled the fragments, because of a dependency or because an option is gone.
     #[error("these settings of the kernel's configuration did not take: {}", .0.join(", "))]
     SettingsIgnored(Vec<String>),
+    /// A user's fragment has a line that is neither a setting nor a comment.
+    #[error(
+        "line {line} of the kernel's fragment, {text:?}, is neither CONFIG_NAME=VALUE nor a comment"
+    )]
+    NotASetting {
+        /// Its number, from 1.
+        line: usize,
+        /// What it says, or the start of that.
+        text: String,
+    },
+    /// A user's fragment is larger than any configuration.
+    #[error("the kernel's fragment is larger than {} MiB", config::MAX_FRAGMENT_BYTES >> 20)]
+    FragmentTooLarge,
+    /// A user's fragment leaves a kernel that could not run a sandbox.
+    #[error("the kernel's fragment takes away what a sandbox needs built in: {}", .0.join(", "))]
+    RequiredRemoved(Vec<String>),
     /// The list of checksums names no release of [`SERIES`].
     #[error("{url} lists no release of Linux {SERIES}")]
     NoRelease {
@@ -78,11 +94,16 @@ pub enum Error {
 ///
 /// The point release is left out, since only the network could say which is the newest.
 pub fn fingerprint() -> String {
+    fingerprint_with("")
+}
+
+fn fingerprint_with(settings: &str) -> String {
     keiki_toolchain::fingerprint(
         [SERIES]
             .into_iter()
             .chain(config::FRAGMENTS)
-            .chain(patches::PATCHES),
+            .chain(patches::PATCHES)
+            .chain(Some(settings).filter(|it| !it.is_empty())),
     )
 }
 
@@ -90,17 +111,31 @@ pub fn fingerprint() -> String {
 ///
 /// Finding it there takes no tool and no network.
 pub fn build(cache_dir: &Path, job: &Job<'_>) -> Result<Kernel, Error> {
-    build_from(&Source::for_this_host(), cache_dir, job)
+    build_with(cache_dir, "", job)
 }
 
-/// As [`build`], with a choice of where the source comes from.
-pub fn build_from(source: &Source, cache_dir: &Path, job: &Job<'_>) -> Result<Kernel, Error> {
-    let entry = format!("kernel-{}", fingerprint());
+/// As [`build`], with the settings in `extra_fragment` laid over keiki's own.
+///
+/// It has the form of a `.config` file, as [`CONTAINERS`] does. Fragments with the same settings
+/// share a kernel, whatever their order and comments.
+pub fn build_with(cache_dir: &Path, extra_fragment: &str, job: &Job<'_>) -> Result<Kernel, Error> {
+    build_from(&Source::for_this_host(), cache_dir, extra_fragment, job)
+}
+
+/// As [`build_with`], with a choice of where the source comes from.
+pub fn build_from(
+    source: &Source,
+    cache_dir: &Path,
+    extra_fragment: &str,
+    job: &Job<'_>,
+) -> Result<Kernel, Error> {
+    let extra = config::settings_of(extra_fragment)?;
+    let entry = format!("kernel-{}", fingerprint_with(&extra));
     let directory = cache::get_or_build(cache_dir, &entry, job, |workshop| {
         compile::find_tools()?;
         let tree = source.unpack(&workshop.scratch, job)?;
         patches::apply(&tree, job)?;
-        compile::compile(&tree, &Kernel::in_directory(&workshop.output), job)
+        compile::compile(&tree, &extra, &Kernel::in_directory(&workshop.output), job)
     })?;
     Ok(Kernel::in_directory(&directory))
 }

@@ -43,12 +43,14 @@ impl Fixture {
         }
         for patch in fs::read_dir("patches").unwrap() {
             let patch = fs::read_to_string(patch.unwrap().path()).unwrap();
-            let (_, changes) = patch.split_once("+++ b/").unwrap();
-            let (file, hunks) = changes.split_once('\n').unwrap();
-            let before = hunks
-                .split_inclusive('\n')
-                .filter_map(|line| line.strip_prefix([' ', '-']));
-            fs::write(tree.join(file), String::from_iter(before)).unwrap();
+            for section in patch.split("--- a/").skip(1) {
+                let (_, changes) = section.split_once("+++ b/").unwrap();
+                let (file, hunks) = changes.split_once('\n').unwrap();
+                let before = hunks
+                    .split_inclusive('\n')
+                    .filter_map(|line| line.strip_prefix([' ', '-']));
+                fs::write(tree.join(file), String::from_iter(before)).unwrap();
+            }
         }
         let makefile = format!(
             "tinyconfig: ; @echo CONFIG_TINY=y > .config\n\
@@ -78,12 +80,21 @@ impl Fixture {
     }
 
     fn build(&self) -> Result<Kernel, Error> {
-        build_from(&self.source, self.cache.path(), &Job::unattended())
+        self.build_with("")
+    }
+
+    fn build_with(&self, fragment: &str) -> Result<Kernel, Error> {
+        build_from(
+            &self.source,
+            self.cache.path(),
+            fragment,
+            &Job::unattended(),
+        )
     }
 
     /// Builds, expecting a failure that leaves nothing behind.
     fn failure(&self, job: &Job<'_>) -> Error {
-        let error = build_from(&self.source, self.cache.path(), job).unwrap_err();
+        let error = build_from(&self.source, self.cache.path(), "", job).unwrap_err();
         assert_eq!(fs::read_dir(&self.cache).unwrap().count(), 0);
         error
     }
@@ -158,6 +169,28 @@ fn an_option_that_did_not_take_fails_the_build() {
     let fixture = Fixture::new("sed -i /CONFIG_FS_DAX/d .config", "true");
     let message = fixture.failure(&Job::unattended()).to_string();
     assert!(message.ends_with("did not take: CONFIG_FS_DAX=y (it is n)"));
+}
+
+#[test]
+fn a_users_fragment_overrules_keikis_and_is_cached_by_its_settings() {
+    let fixture = Fixture::new("true", "true");
+    let own = fixture.build_with("CONFIG_VETH=y\nCONFIG_IPV6=n").unwrap();
+    assert!(read(&own.config).ends_with("# CONFIG_IPV6 is not set\nCONFIG_VETH=y\n"));
+    let stock = fixture.build().unwrap();
+    assert!(!read(&stock.config).contains("CONFIG_VETH"));
+
+    fs::remove_dir_all(&fixture.site).unwrap();
+    let reordered = "# CONFIG_IPV6 is not set\n# For podman.\nCONFIG_VETH=y\n";
+    assert_eq!(fixture.build_with(reordered).unwrap(), own);
+    assert_eq!(fixture.build_with("# Nothing yet.").unwrap(), stock);
+}
+
+#[test]
+fn a_users_setting_that_does_not_take_or_breaks_sandboxes_is_named() {
+    let fixture = Fixture::new("sed -i /CONFIG_VEHT/d .config", "true");
+    let message = |fragment| fixture.build_with(fragment).unwrap_err().to_string();
+    assert!(message("CONFIG_VEHT=y").ends_with("did not take: CONFIG_VEHT=y (it is n)"));
+    assert!(message("CONFIG_EROFS_FS=n").ends_with("needs built in: CONFIG_EROFS_FS"));
 }
 
 #[test]
