@@ -214,6 +214,21 @@ fn a_guest_that_ignores_its_credit_is_reset_and_what_was_taken_still_arrives() {
 }
 
 #[test]
+fn a_request_on_a_connection_that_has_closed_but_still_drains_is_reset() {
+    let (mut guest, mut host) = Guest::connected(1 << 18);
+    while (guest.receive()).is_none_or(|(header, _)| header.op != op::RESET) {
+        guest.send(op::DATA, 0, &[1; 1 << 16]);
+    }
+    assert_eq!(guest.connections(), 1);
+    guest.send(op::REQUEST, 0, b"");
+    guest.expect(op::RESET, 0, b"");
+
+    read_all(&mut host);
+    guest.driver.device.process().unwrap();
+    assert!(!read_all(&mut host).0.is_empty(), "the backlog is kept");
+}
+
+#[test]
 fn a_copy_carries_on_with_the_kept_connection_and_resets_the_others() {
     let (mut source, mut first_host) = Guest::connected(1 << 18);
     let kept = source.ports;
