@@ -150,11 +150,11 @@ fn a_disk_filler_stops_at_the_quota_and_at_the_machines_ram() {
     let outside = sandbox
         .run(&shell("exec cat /dev/zero > ~/filler"))
         .unwrap();
-    let is_full = outside.stderr.text().contains("No space left");
     assert!(
-        is_full || outside.outcome.reason == Reason::Oom,
+        outside.stderr.text().contains("No space left"),
         "{outside:?}"
     );
+    assert_eq!(eval(&mut sandbox, "6 * 7"), "42");
 }
 
 fn a_flood_on_the_console_is_dropped() {

@@ -1,7 +1,11 @@
 //! From an initramfs that holds only this program to a root that ordinary software can run in.
 
-use std::ffi::CStr;
+pub(crate) mod free_pages;
+mod places;
+
+use std::ffi::{CStr, CString};
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -32,6 +36,14 @@ const OPEN_FILES: u64 = 1 << 20;
 
 const FIRST_PRIVATE_DESCRIPTOR: i32 = 8;
 
+/// Deleted files give their space back to the host, and no thread prepares the unused tables.
+const ON_DISK: &CStr = c"discard,noinit_itable,no_prefetch_block_bitmaps,errors=remount-ro";
+
+const LAYERS: &CStr = c"lowerdir=/image,upperdir=/changes/upper,workdir=/changes/work";
+/// The upper directory is to become an image's layer, so it must not refer to what is beneath.
+const BUILD_LAYERS: &CStr =
+    c"lowerdir=/image,upperdir=/changes/upper,workdir=/changes/work,redirect_dir=off,metacopy=off";
+
 pub(crate) const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const PSEUDO: MountFlags = DATA_ONLY.union(MountFlags::NOEXEC);
 
@@ -43,6 +55,7 @@ const CGROUP: FileSystem = FileSystem("cgroup2", "CONFIG_CGROUPS");
 const DEVPTS: FileSystem = FileSystem("devpts", "CONFIG_UNIX98_PTYS");
 const DEVTMPFS: FileSystem = FileSystem("devtmpfs", "CONFIG_DEVTMPFS");
 const EROFS: FileSystem = FileSystem("erofs", "CONFIG_EROFS_FS");
+const EXT4: FileSystem = FileSystem("ext4", "CONFIG_EXT4_FS");
 const MQUEUE: FileSystem = FileSystem("mqueue", "CONFIG_POSIX_MQUEUE");
 const OVERLAY: FileSystem = FileSystem("overlay", "CONFIG_OVERLAY_FS");
 const PROC: FileSystem = FileSystem("proc", "CONFIG_PROC_FS");
@@ -76,6 +89,10 @@ impl FileSystem {
 struct Options<'a> {
     root: &'a str,
     workspace: Option<&'a str>,
+    /// For what is written to the root.
+    disk: Option<&'a str>,
+    /// Whether that is to be kept as a layer of an image.
+    is_build: bool,
 }
 
 impl<'a> Options<'a> {
@@ -89,6 +106,8 @@ impl<'a> Options<'a> {
         Ok(Self {
             root: last("keiki.root=").ok_or(Fatal::NoRoot)?,
             workspace: last("keiki.workspace="),
+            disk: last("keiki.disk="),
+            is_build: (command_line.split_ascii_whitespace()).any(|word| word == "keiki.build"),
         })
     }
 }
@@ -105,9 +124,21 @@ pub(crate) fn boot() -> Result<OwnedFd, Fatal> {
     let options = Options::parse(&command_line)?;
 
     mount_image(options.root)?;
-    let changes = enter_overlay()?;
+    mount_changes(options.disk)?;
+    let changes = enter_overlay(if options.is_build {
+        BUILD_LAYERS
+    } else {
+        LAYERS
+    })?;
     mount_system()?;
-    mount_workspace(options.workspace)?;
+    let root = Path::new("/");
+    places::make_directories(root).or_fatal("make /tmp and /run")?;
+    if !options.is_build {
+        mount_workspace(options.workspace)?;
+        // This fails if /etc leads to somewhere that takes no files, and jobs can run even so.
+        let _ = places::make_hosts(root);
+    }
+    free_pages::keep_few_at_hand();
 
     system::sethostname(b"keiki").or_fatal("set the host name")?;
     sys::raise_loopback().or_lacks("bring up loopback", "CONFIG_INET")?;
@@ -175,10 +206,41 @@ fn wait_for(device: &str) -> rustix::io::Result<()> {
     }
 }
 
-fn enter_overlay() -> Result<OwnedFd, Fatal> {
-    TMPFS.mount("/changes", MountFlags::empty(), c"mode=0755")?;
+fn mount_changes(disk: Option<&str>) -> Result<(), Fatal> {
+    match disk {
+        None => {
+            let options = CString::new(format!("mode=0755,size={}", room_in_ram()));
+            TMPFS.mount(
+                "/changes",
+                MountFlags::empty(),
+                &options.unwrap_or_default(),
+            )?;
+        }
+        Some(disk) => {
+            wait_for(disk).or_lacks(format_args!("find the disk {disk}"), "CONFIG_VIRTIO_BLK")?;
+            EXT4.mount_from(disk, "/changes", MountFlags::NOATIME, ON_DISK)?;
+        }
+    }
     make_directory("/changes/upper")?;
     make_directory("/changes/work")?;
+    // The overlay's root is the upper directory.
+    let copy_owner_and_mode = |image: rustix::fs::Stat| {
+        let (user, group) = (Uid::from_raw(image.st_uid), Gid::from_raw(image.st_gid));
+        rustix::fs::chown("/changes/upper", Some(user), Some(group))?;
+        rustix::fs::chmod("/changes/upper", Mode::from_raw_mode(image.st_mode))
+    };
+    (rustix::fs::stat("/image").and_then(copy_owner_and_mode))
+        .or_fatal("give the root its owner and mode")
+}
+
+/// Half of RAM, in bytes. It is less if describing a large image has taken so much that a full root
+/// would leave no room to run in.
+fn room_in_ram() -> u64 {
+    let ram = system::sysinfo();
+    (ram.totalram / 2).min(ram.freeram / 4 * 3) * u64::from(ram.mem_unit)
+}
+
+fn enter_overlay(layers: &CStr) -> Result<OwnedFd, Fatal> {
     // A low number could be one that a job's descriptors are about to be moved to.
     let upper = fs::File::open("/changes/upper")
         .and_then(|upper| {
@@ -188,7 +250,6 @@ fn enter_overlay() -> Result<OwnedFd, Fatal> {
             )?)
         })
         .or_fatal("open /changes/upper")?;
-    let layers = c"lowerdir=/image,upperdir=/changes/upper,workdir=/changes/work";
     OVERLAY.mount("/merged", MountFlags::NOATIME, layers)?;
     for (old, new) in [("/dev", "/merged/dev"), ("/proc", "/merged/proc")] {
         make_directory(new)?;
@@ -212,8 +273,6 @@ fn mount_system() -> Result<(), Fatal> {
         terminals,
     )?;
     TMPFS.mount("/dev/shm", DATA_ONLY, c"mode=1777")?;
-    TMPFS.mount("/run", DATA_ONLY, c"mode=0755")?;
-    TMPFS.mount("/tmp", DATA_ONLY, c"mode=1777")?;
     // Few programs use message queues, so a kernel without them is still of use.
     let _ = MQUEUE.mount("/dev/mqueue", PSEUDO, c"");
     for (link, target) in [
@@ -224,9 +283,7 @@ fn mount_system() -> Result<(), Fatal> {
     ] {
         rustix::fs::symlink(target, link).or_fatal(format_args!("make {link}"))?;
     }
-    // Images link /var/lock here.
-    make_directory("/run/lock")?;
-    rustix::fs::chmod("/run/lock", Mode::from_raw_mode(0o1777)).or_fatal("share /run/lock")
+    Ok(())
 }
 
 fn mount_workspace(tag: Option<&str>) -> Result<(), Fatal> {
@@ -242,10 +299,7 @@ fn mount_workspace(tag: Option<&str>) -> Result<(), Fatal> {
 }
 
 fn make_directory(path: &str) -> Result<(), Fatal> {
-    match rustix::fs::mkdir(path, Mode::from_raw_mode(0o755)) {
-        Err(Errno::EXIST) => Ok(()),
-        result => result.or_fatal(format_args!("make {path}")),
-    }
+    places::make_mount_point(path).or_fatal(format_args!("make {path}"))
 }
 
 #[cfg(test)]
@@ -260,9 +314,18 @@ mod tests {
             options.unwrap(),
             Options {
                 root: "/dev/pmem0",
-                workspace: Some("w")
+                workspace: Some("w"),
+                disk: None,
+                is_build: false,
             }
         );
+    }
+
+    #[test]
+    fn only_the_whole_word_asks_for_a_build() {
+        let is_build = |line| Options::parse(line).unwrap().is_build;
+        assert!(is_build("keiki.root=r keiki.build\n"));
+        assert!(!is_build("keiki.root=r keiki.builder"));
     }
 
     #[test]
