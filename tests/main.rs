@@ -17,6 +17,7 @@ mod clones;
 mod command_line;
 mod conformance;
 mod control;
+mod disk;
 mod exec;
 mod exhaustion;
 mod firecracker;
@@ -25,6 +26,7 @@ mod forks;
 mod intruder;
 mod jail;
 mod machines;
+mod memory;
 mod patches;
 mod pool;
 mod program;
@@ -71,11 +73,13 @@ fn main() -> ExitCode {
         command_line::TESTS,
         conformance::TESTS,
         control::TESTS,
+        disk::TESTS,
         exec::TESTS,
         exhaustion::TESTS,
         forks::TESTS,
         jail::TESTS,
         machines::TESTS,
+        memory::TESTS,
         patches::TESTS,
         pool::TESTS,
         snapshots::TESTS,

@@ -32,6 +32,13 @@ fn requests() -> Vec<(Kind, Vec<Step>)> {
         };
         (kind, [&[write, Process][..], &others].concat())
     };
+    let scratch_disk = vec![
+        Offer(0, vec![words(&[1, 0, 16, 0]), vec![9; 4096]], vec![1]),
+        ask(0, &[0, 0, 0, 0], &[16_384, 1]),
+        Process,
+        ask(0, &[11, 0, 0, 0, 8, 0, 16, 0], &[1]),
+        ask(0, &[13, 0, 0, 0, 0, 0, 8, 1], &[1]),
+    ];
     let balloon = vec![
         ask(0, &[3000, 3001], &[]),
         ask(1, &[3000], &[]),
@@ -73,6 +80,7 @@ fn requests() -> Vec<(Kind, Vec<Step>)> {
         (Kind::Net, net),
         (Kind::Vsock, vsock),
         (Kind::Fs, fs),
+        (Kind::ScratchDisk, scratch_disk),
     ]
 }
 

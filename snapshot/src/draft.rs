@@ -9,11 +9,11 @@ use serde::Serialize;
 use tempfile::TempDir;
 
 use crate::manifest::{
-    Entry, MANIFEST, MAX_SMALL_FILE_BYTES, MEMORY_MAP, METADATA, Manifest, STATE, WORKING_SET,
-    WORKSPACE, layer_name, pack_name,
+    DISK, Entry, MANIFEST, MAX_SMALL_FILE_BYTES, MEMORY, METADATA, Manifest, STATE, WORKING_SET,
+    WORKSPACE, pack_name,
 };
 use crate::part::Span;
-use crate::{Contents, Error, FORMAT_VERSION, Layer, MemoryMap, Part, Result, Stack};
+use crate::{Contents, Error, FORMAT_VERSION, Layer, LiveDisk, MemoryMap, Part, Result, Stack};
 
 /// A snapshot being written. Dropping it removes what was written.
 #[derive(Debug)]
@@ -62,14 +62,37 @@ impl Draft {
     /// Moves the layers of `source`, which is on the same file system, and of no use afterwards.
     pub fn take_layers(&mut self, source: Stack) -> Result<()> {
         for (layer, part) in source.layers() {
-            let name = self.next_layer();
-            let path = self.staging.path().join(&name);
-            let (old, entry) = (part.stored.as_ref()).ok_or(Error::NotFound(path.clone()))?;
-            fs::rename(old, &path).map_err(Error::io("create", &path))?;
-            self.files.insert(name, *entry);
+            self.take(self.next_layer(), part)?;
             self.memory_map.layers.push(layer.clone());
         }
         Ok(())
+    }
+
+    /// Moves a disk, if there is one, as [`take_layers`](Self::take_layers) does memory.
+    pub fn take_disk(&mut self, source: Option<Stack>) -> Result<()> {
+        let Some(source) = source else { return Ok(()) };
+        for (index, part) in source.parts.iter().enumerate() {
+            self.take(DISK.layer_name(index), part)?;
+        }
+        self.write_encoded(&DISK.map_name(), &source.map)
+    }
+
+    /// Adds a `disk`: the layers that it can share with other snapshots, and a copy of the rest.
+    pub fn write_disk(&mut self, disk: &LiveDisk<'_>) -> Result<()> {
+        let (foundation, needs_more) = disk.foundation(true);
+        for (index, (layer, part)) in foundation.layers().enumerate() {
+            self.share(&DISK.layer_name(index), part, &layer.span())?;
+        }
+        let mut map = foundation.map.clone();
+        if needs_more {
+            let name = DISK.layer_name(map.layers.len());
+            let (file, path) = (self.create(&name)?, self.staging.path().join(&name));
+            let layer =
+                (disk.write_layer(&foundation, &file)).map_err(Error::io("write", &path))?;
+            self.seal(&name, &file, &layer.span())?;
+            map.layers.push(layer);
+        }
+        self.write_encoded(&DISK.map_name(), &map)
     }
 
     /// Creates the next layer's file, for [`Layer::write`] to fill.
@@ -119,7 +142,7 @@ impl Draft {
             self.write(WORKSPACE, &contents.workspace)?;
         }
         self.write_encoded(WORKING_SET, &contents.working_set)?;
-        self.write_encoded(MEMORY_MAP, &self.memory_map.clone())?;
+        self.write_encoded(&MEMORY.map_name(), &self.memory_map.clone())?;
         let manifest = Manifest {
             version: FORMAT_VERSION,
             files: std::mem::take(&mut self.files),
@@ -138,7 +161,15 @@ impl Draft {
     }
 
     fn next_layer(&self) -> String {
-        layer_name(self.memory_map.layers.len())
+        MEMORY.layer_name(self.memory_map.layers.len())
+    }
+
+    fn take(&mut self, name: String, part: &Part) -> Result<()> {
+        let path = self.staging.path().join(&name);
+        let (old, entry) = (part.stored.as_ref()).ok_or(Error::NotFound(path.clone()))?;
+        fs::rename(old, &path).map_err(Error::io("create", &path))?;
+        self.files.insert(name, *entry);
+        Ok(())
     }
 
     fn create(&self, name: &str) -> Result<File> {

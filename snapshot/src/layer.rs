@@ -1,6 +1,6 @@
-//! One immutable layer of memory.
+//! One immutable layer of memory, or of a disk.
 //!
-//! Every run of a layer becomes a mapping in each clone, and a process gets about 65,000 of
+//! Every run of memory becomes a mapping in each clone, and a process gets about 65,000 of
 //! those. So a layer trades a few unchanged pages for fewer runs.
 
 use std::fs::File;
@@ -18,7 +18,7 @@ const BRIDGED_PAGES: usize = 16;
 /// The most runs of changed pages that a layer keeps apart.
 const MAX_RUNS: usize = 1024;
 /// Shorter stretches of zeros stay inside a run of data, as holes in the file.
-const MIN_ZERO_PAGES: usize = 512;
+pub(crate) const MIN_ZERO_PAGES: usize = 512;
 
 /// The pages that a layer lays over those beneath it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ impl Layer {
     /// Says what is wrong with a layer that came from outside, for a RAM of `pages` pages.
     pub(crate) fn check(&self, pages: usize) -> Result<(), &'static str> {
         if self.data.end().max(self.zero.end()) > pages {
-            return Err("reaches past the end of memory");
+            return Err("has a layer that reaches past its end");
         }
         if !self.data.intersection(&self.zero).is_empty() {
             return Err("has pages that are both data and zero");

@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod disk;
 mod draft;
 mod error;
 mod layer;
@@ -19,6 +20,7 @@ mod snapshot;
 mod stack;
 mod working_set;
 
+pub use disk::LiveDisk;
 pub use draft::Draft;
 pub use error::{Error, Result};
 pub use layer::Layer;

@@ -18,7 +18,6 @@ pub const FORMAT_VERSION: u32 = 1;
 pub(crate) const MANIFEST: &str = "manifest.json";
 pub(crate) const STATE: &str = "state";
 pub(crate) const METADATA: &str = "metadata";
-pub(crate) const MEMORY_MAP: &str = "memory-map";
 pub(crate) const WORKING_SET: &str = "working-set";
 pub(crate) const WORKSPACE: &str = "workspace";
 
@@ -26,8 +25,21 @@ const MAX_MANIFEST_BYTES: u64 = 64 << 10;
 /// The limit on each file that is read whole: all but the layers and packs.
 pub(crate) const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
 
-pub(crate) fn layer_name(index: usize) -> String {
-    format!("memory-{index}")
+/// What a stack of layers holds, which gives its files their names.
+#[derive(Clone, Copy)]
+pub(crate) struct Medium(&'static str);
+
+pub(crate) const MEMORY: Medium = Medium("memory");
+pub(crate) const DISK: Medium = Medium("disk");
+
+impl Medium {
+    pub(crate) fn map_name(self) -> String {
+        format!("{}-map", self.0)
+    }
+
+    pub(crate) fn layer_name(self, index: usize) -> String {
+        format!("{}-{index}", self.0)
+    }
 }
 
 pub(crate) fn pack_name(index: usize) -> String {

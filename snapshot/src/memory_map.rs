@@ -1,4 +1,4 @@
-//! How layers stack up into a machine's RAM.
+//! How layers stack up into a machine's RAM, or its disk.
 
 use std::ops::Range;
 
@@ -9,10 +9,10 @@ use crate::{Layer, PageSet};
 /// The most layers that a snapshot has. The save after that starts again from the lowest.
 pub const MAX_LAYERS: usize = 8;
 
-/// A machine's RAM as a stack of layers. Pages that no layer holds are zero.
+/// A machine's RAM or disk as a stack of layers. Pages that no layer holds are zero.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryMap {
-    /// The size of RAM, in pages.
+    /// Its size, in pages.
     pub pages: usize,
     /// The layers, lowest first.
     pub layers: Vec<Layer>,
@@ -41,6 +41,11 @@ impl MemoryMap {
             hidden = hidden.union(&layer.data).union(&layer.zero);
         }
         extents
+    }
+
+    /// The pages that come from some layer's file.
+    pub fn filled(&self) -> PageSet {
+        self.extents().into_iter().map(|it| it.pages).collect()
     }
 
     /// Says what is wrong with a map that came from outside.

@@ -107,7 +107,7 @@ impl Span {
         self.read_chunks(from, |offset, chunk| to.write_all_at(chunk, offset))
     }
 
-    fn read_chunks(
+    pub(crate) fn read_chunks(
         &self,
         file: &File,
         mut each: impl FnMut(u64, &[u8]) -> io::Result<()>,

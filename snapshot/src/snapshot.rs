@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 
 use crate::manifest::{
-    Check, MEMORY_MAP, METADATA, Manifest, STATE, WORKING_SET, WORKSPACE, layer_name, pack_name,
+    Check, DISK, MEMORY, METADATA, Manifest, Medium, STATE, WORKING_SET, WORKSPACE, pack_name,
 };
 use crate::{Error, MemoryMap, Part, Result, Stack, WorkingSet};
 
@@ -31,6 +31,8 @@ pub struct Snapshot {
     pub contents: Contents,
     /// Its RAM.
     pub memory: Stack,
+    /// Its scratch disk, if it has one.
+    pub disk: Option<Stack>,
     /// The files that its guest had written to the workspace.
     pub packs: Vec<Part>,
 }
@@ -53,11 +55,10 @@ impl Snapshot {
 
     fn read(directory: &Path, check: Check) -> Result<Self> {
         let manifest = Manifest::read(directory)?;
-        let map: MemoryMap = decode(&manifest, directory, MEMORY_MAP)?;
-        (map.check()).map_err(|problem| Error::damaged(&directory.join(MEMORY_MAP), problem))?;
-        let parts = (map.layers.iter().enumerate())
-            .map(|(index, it)| manifest.open_part(directory, &layer_name(index), Some(it), check))
-            .collect::<Result<_>>()?;
+        let stack = |medium| open_stack(&manifest, directory, medium, check);
+        let memory = stack(MEMORY)?;
+        let has_disk = manifest.files.contains_key(&DISK.map_name());
+        let disk = has_disk.then(|| stack(DISK)).transpose()?;
         let packs = ((0..).map(pack_name))
             .take_while(|name| manifest.files.contains_key(name))
             .map(|name| manifest.open_part(directory, &name, None, check))
@@ -73,10 +74,28 @@ impl Snapshot {
                 workspace: workspace.unwrap_or_default(),
                 working_set: decode(&manifest, directory, WORKING_SET)?,
             },
-            memory: Stack { map, parts },
+            memory,
+            disk,
             packs,
         })
     }
+}
+
+fn open_stack(
+    manifest: &Manifest,
+    directory: &Path,
+    medium: Medium,
+    check: Check,
+) -> Result<Stack> {
+    let name = medium.map_name();
+    let map: MemoryMap = decode(manifest, directory, &name)?;
+    (map.check()).map_err(|problem| Error::damaged(&directory.join(name), problem))?;
+    let parts = (map.layers.iter().enumerate())
+        .map(|(index, it)| {
+            manifest.open_part(directory, &medium.layer_name(index), Some(it), check)
+        })
+        .collect::<Result<_>>()?;
+    Ok(Stack { map, parts })
 }
 
 fn decode<T: DeserializeOwned>(manifest: &Manifest, directory: &Path, name: &str) -> Result<T> {

@@ -1,8 +1,9 @@
-//! A machine's RAM as open files, and how one such stack of layers leads to another.
+//! A machine's RAM or disk as open files, and how one such stack of layers leads to another.
 
 use std::fs::File;
 use std::path::Path;
 
+use crate::layer::MIN_ZERO_PAGES;
 use crate::{Error, Layer, MAX_LAYERS, MemoryMap, PageSet, Part, Result};
 
 /// A [`MemoryMap`] with its layers' files. Copies share the files.
@@ -46,7 +47,21 @@ impl Stack {
         let mut kept = self.clone();
         kept.map.layers.truncate(count);
         kept.parts.truncate(count);
-        (kept, self.pages_from(count))
+        let mut others = self.pages_from(count);
+        if !others.is_empty() {
+            others = others.intersection(&self.map.filled().union(&kept.map.filled()));
+        }
+        (kept, others)
+    }
+
+    /// Has `layer`, which is to go on top, hide what the layers above the template's hold of the
+    /// `free` pages. The next merge then leaves that behind.
+    pub fn hide(&self, free: &PageSet, layer: &mut Layer) {
+        let extents = self.map.extents().into_iter().filter(|it| it.layer > 0);
+        let held = PageSet::from_iter(extents.map(|it| it.pages));
+        let stale = held.intersection(free).difference(&layer.data);
+        let long = stale.runs().iter().filter(|it| it.len() >= MIN_ZERO_PAGES);
+        layer.zero = layer.zero.union(&long.cloned().collect());
     }
 
     /// Lays a layer on top, if it is sound.

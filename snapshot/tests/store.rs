@@ -9,13 +9,14 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use keiki_snapshot::{
-    Contents, Draft, Error, Layer, MAX_LAYERS, PAGE_SIZE, PageSet, Part, Snapshot, Stack,
+    Contents, Draft, Error, Layer, LiveDisk, MAX_LAYERS, PAGE_SIZE, PageSet, Part, Snapshot, Stack,
     byte_range,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 const PAGES: usize = 2048;
+const DISK: [u8; 4] = [1, 0, 2, 0];
 
 fn save(path: &Path, parent: Option<&Snapshot>, memory: &[u8], changed: &PageSet) -> Snapshot {
     let mut draft = Draft::new(path, memory.len() / PAGE_SIZE).unwrap();
@@ -31,6 +32,13 @@ fn save(path: &Path, parent: Option<&Snapshot>, memory: &[u8], changed: &PageSet
             .map_err(Box::<dyn std::error::Error>::from)
     };
     draft.write_pack(fill).unwrap();
+    if let Some(disk) = parent.and_then(|it| it.disk.as_ref()) {
+        let top = tempfile::tempfile().unwrap();
+        let unchanged = LiveDisk::new(disk, &top, Layer::default()).unwrap();
+        draft.write_disk(&unchanged).unwrap();
+    } else {
+        write_disk(&mut draft);
+    }
     let contents = Contents {
         state: b"state".into(),
         metadata: b"metadata".into(),
@@ -41,11 +49,32 @@ fn save(path: &Path, parent: Option<&Snapshot>, memory: &[u8], changed: &PageSet
     Snapshot::open(path).unwrap()
 }
 
+/// An image whose blocks are 1, 1, 1, 0, after a guest has made them [`DISK`].
+fn write_disk(draft: &mut Draft) {
+    let (image, top) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+    image.write_all_at(&[1; 3 * PAGE_SIZE], 0).unwrap();
+    image.set_len(4 * PAGE_SIZE as u64).unwrap();
+    top.write_all_at(&[2; 4 * PAGE_SIZE], 0).unwrap();
+    let (data, zero) = ((2..3).into(), (1..2).into());
+    let image = Stack::of_image(image).unwrap();
+    let disk = LiveDisk::new(&image, &top, Layer { data, zero }).unwrap();
+    draft.write_disk(&disk).unwrap();
+}
+
+fn blocks(snapshot: &Snapshot) -> Vec<u8> {
+    let bytes = read(snapshot.disk.as_ref().unwrap());
+    bytes.into_iter().step_by(PAGE_SIZE).collect()
+}
+
 fn load(snapshot: &Snapshot) -> Vec<u8> {
-    let mut memory = vec![0; snapshot.memory.map().pages * PAGE_SIZE];
-    for extent in snapshot.memory.map().extents() {
+    read(&snapshot.memory)
+}
+
+fn read(stack: &Stack) -> Vec<u8> {
+    let mut memory = vec![0; stack.map().pages * PAGE_SIZE];
+    for extent in stack.map().extents() {
         let bytes = byte_range(&extent.pages);
-        let file = snapshot.memory.files().nth(extent.layer).unwrap();
+        let file = stack.files().nth(extent.layer).unwrap();
         file.read_exact_at(&mut memory[bytes.clone()], bytes.start as u64)
             .unwrap();
     }
@@ -139,6 +168,60 @@ fn a_child_shares_its_parents_layers_and_outlives_it() {
 }
 
 #[test]
+fn an_unchanged_disk_is_shared_and_a_moved_one_stays_whole() {
+    let root = tempfile::tempdir().unwrap();
+    let path = |name| root.path().join(name);
+    let parent = small(&path("parent"));
+    let child = save(
+        &path("child"),
+        Some(&parent),
+        &load(&parent),
+        &(0..1).into(),
+    );
+    assert_eq!([blocks(&parent), blocks(&child)], [DISK, DISK]);
+    let files = child.disk.iter().flat_map(Stack::files);
+    assert!(files.map(|it| it.metadata().unwrap().nlink()).eq([2]));
+
+    let mut draft = Draft::new(&path("moved"), 4).unwrap();
+    draft.take_layers(child.memory).unwrap();
+    draft.take_disk(child.disk).unwrap();
+    draft.commit(&child.contents).unwrap();
+    assert_eq!(blocks(&Snapshot::verify(&path("moved")).unwrap()), DISK);
+}
+
+#[test]
+fn a_monitors_false_word_about_its_disk_is_refused() {
+    let (beneath, top) = (Stack::zeroed(4), tempfile::tempfile().unwrap());
+    let disk = |data: Range<usize>, zero: Range<usize>| {
+        let (data, zero) = (data.into(), zero.into());
+        LiveDisk::new(&beneath, &top, Layer { data, zero })
+    };
+    assert!(disk(0..5, 0..0).is_err() && disk(0..2, 1..3).is_err());
+    let (never_written, copy) = (disk(0..4, 0..0).unwrap(), tempfile::tempfile().unwrap());
+    assert!(never_written.write_layer(&beneath, &copy).is_err());
+}
+
+#[test]
+fn hidden_pages_are_left_behind_by_the_next_merge() {
+    let mut stack = Stack::zeroed(PAGES);
+    let push = |stack: &mut Stack, data: Range<usize>, free: Range<usize>| {
+        let mut layer = Layer {
+            data: data.into(),
+            ..Layer::default()
+        };
+        stack.hide(&free.into(), &mut layer);
+        let file = tempfile::tempfile().unwrap();
+        stack.push(layer, Part::unnamed(file)).unwrap();
+    };
+    push(&mut stack, 0..600, 0..0);
+    push(&mut stack, 1000..2000, 0..0);
+    (2..MAX_LAYERS).for_each(|_| push(&mut stack, 1000..1001, 0..1900));
+    let in_use = PageSet::from_iter([1000..1001, 1900..2000]);
+    assert_eq!(stack.foundation(false).1, in_use);
+    assert_eq!(stack.map().filled(), in_use.union(&(0..600).into()));
+}
+
+#[test]
 fn every_truncated_altered_or_missing_file_is_refused_by_name() {
     let harms: [fn(&Path); 3] = [
         |path| {
@@ -161,6 +244,8 @@ fn every_truncated_altered_or_missing_file_is_refused_by_name() {
         "working-set",
         "workspace",
         "files-0",
+        "disk-map",
+        "disk-0",
     ];
     for name in names {
         for harm in harms {

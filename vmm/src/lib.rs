@@ -27,12 +27,13 @@ mod x86;
 
 #[cfg(feature = "fuzzing")]
 pub use devices::fuzzing;
+pub use devices::virtio::block::{MAX_DISK_BYTES, MIN_DISK_BYTES};
 pub use devices::virtio::fs::WORKSPACE_TAG;
 pub use jail::Gap;
 pub use machine::{MAX_VCPUS, Stop};
-pub use memory::{MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
+pub use memory::{MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, REPORTING_ORDER};
 pub use process::assembly::BootConfig;
-pub use process::client::{Launcher, Source, SpawnOptions, Workspace};
+pub use process::client::{Disk, Launcher, Source, SpawnOptions, Workspace};
 pub use process::handle::Monitor;
 pub use process::launcher::main as launcher_main;
 pub use process::messages::{Failure, FailureKind, Place, Prefetch, Saved};

@@ -171,9 +171,14 @@ impl Machine {
 
     /// The whole work of a file system's thread.
     pub(crate) fn serve_files(&self, fs: &Mmio<Fs>) {
-        while fs.doorbell().read().is_ok() {
-            fs.with(Fs::attend);
-            if let Err(failure) = fs.process() {
+        self.serve_alone(fs, || fs.with(Fs::attend));
+    }
+
+    /// The whole work of a thread that has one `device`, and must `prepare` for each of its turns.
+    pub(crate) fn serve_alone(&self, device: &dyn Transport, prepare: impl Fn()) {
+        while device.doorbell().read().is_ok() {
+            prepare();
+            if let Err(failure) = device.process() {
                 self.stop(failure.into());
             }
         }

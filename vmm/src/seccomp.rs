@@ -29,6 +29,8 @@ pub(crate) enum Role {
     Vcpu,
     /// Serves the workspace.
     Fs,
+    /// Serves a scratch disk.
+    Disk,
     /// Serves the API of a standalone machine.
     Api,
 }
@@ -138,6 +140,19 @@ const FS: &[Allow] = &[
     Any(SYS_pwritev),
 ];
 
+const DISK: &[Allow] = &[
+    OneOf(SYS_ioctl, 1, &[KVM_IRQ_LINE]),
+    Any(SYS_clock_gettime),
+    Any(SYS_read),
+    Any(SYS_preadv),
+    Any(SYS_pwritev),
+    OneOf(
+        SYS_fallocate,
+        1,
+        &[(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE) as u64],
+    ),
+];
+
 fn fs_calls() -> Vec<Allow> {
     let server = keiki_workspace::SYSCALLS.iter().chain(&landlock::SYSCALLS);
     FS.iter().copied().chain(server.copied().map(Any)).collect()
@@ -178,11 +193,17 @@ impl Filters {
 
     /// Confines the calling thread for good.
     pub(crate) fn confine(&self, role: Role) -> Result<()> {
+        let disk;
         let (name, program) = match role {
             Role::Main => ("main", &self.main),
             Role::Vcpu => ("vCPU", &self.vcpu),
             Role::Fs => ("workspace", &self.fs),
             Role::Api => ("API", &self.api),
+            // Few machines have the thread, so no launcher compiles its filter ahead.
+            Role::Disk => {
+                disk = compile(DISK).context("compile a seccomp filter")?;
+                ("disk", &disk)
+            }
         };
         fatal::name_thread(name);
         if program.is_empty() {
@@ -246,7 +267,12 @@ mod tests {
         drop(std::thread::Builder::new().spawn(|| {}));
     }
 
-    const CASES: [(Role, fn(), &str); 7] = [
+    const CASES: [(Role, fn(), &str); 8] = [
+        (
+            Role::Disk,
+            open_file,
+            "disk thread made the forbidden system call 257",
+        ),
         (
             Role::Main,
             open_file,
@@ -328,6 +354,7 @@ mod tests {
         for (name, own, peers) in [
             ("| Main |", [MAIN, SANDBOX_MAIN].concat(), 50),
             ("| Workspace |", fs, 50),
+            ("| Disk, if there is one |", DISK.to_vec(), 50),
             ("| vCPU |", VCPU.to_vec(), 27),
         ] {
             let call = |(Any(call) | OneOf(call, ..) | Clear(call, ..)): &Allow| *call;

@@ -9,10 +9,13 @@ use std::time::{Duration, Instant};
 
 use cpio::NewcBuilder;
 use keiki_protocol::{Hello, PORT, Request, VERSION};
-use keiki_snapshot::PAGE_SIZE;
-use keiki_vmm::{BootConfig, Launcher, Monitor, Source, SpawnOptions, WORKSPACE_TAG};
+use keiki_snapshot::{PAGE_SIZE, Stack};
+use keiki_vmm::{
+    BootConfig, Launcher, Monitor, REPORTING_ORDER, Source, SpawnOptions, WORKSPACE_TAG,
+};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::disk::{self, Disk};
 use crate::metadata::Metadata;
 use crate::origin::Origin;
 use crate::session::{Answer, Session};
@@ -75,32 +78,35 @@ fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<San
     let path = template.kernel_for(machine);
     let initramfs = initramfs_file().map_err(Error::system("pack the initramfs"))?;
     let kernel = File::open(&path).map_err(Error::file("open the kernel", &path))?;
+    let (home, root) = (&template.home, &template.manifest.root);
+    let image = root.open_image(home)?;
+    let image_bytes = image.iter().map(|piece| Ok(piece.metadata()?.len()));
+    let image_bytes: io::Result<u64> = image_bytes.sum();
+    machine.check_room_for_image(image_bytes.map_err(Error::system("measure the root image"))?)?;
+    let layers = (machine.disk_bytes.map(|bytes| disk::format(bytes, build))).transpose()?;
+    let disk = Disk::over(layers.as_ref(), home)?;
     let config = BootConfig {
         vcpus: machine.cpus,
         memory_bytes: machine.memory_bytes as usize,
-        command_line: format!("keiki.workspace={WORKSPACE_TAG} {}", command_line(machine)),
-        workspace_owner: template.manifest.root.owner(),
+        command_line: device_parameters(machine) + &command_line(machine),
+        workspace_owner: root.owner(),
     };
-    let (home, root) = (&template.home, &template.manifest.root);
-    let pages = config.memory_bytes / PAGE_SIZE;
+    let memory = Stack::zeroed(config.memory_bytes / PAGE_SIZE);
     let source = Source::Boot {
         config,
         kernel: &kernel,
         initramfs: &initramfs,
+        disk: layers.as_ref(),
     };
-    let launcher = Launcher::start(
-        &find_launcher()?,
-        home.place(),
-        &root.open_image(home)?,
-        source,
-    )?;
-    let origin = Origin::booting(home, Metadata::new(template, machine), pages, launcher);
+    let launcher = Launcher::start(&find_launcher()?, home.place(), &image, source)?;
+    let origin = Origin::booting(home, Metadata::new(template, machine), memory, launcher);
     let mut monitor = origin.launcher()?.spawn(SpawnOptions {
         console: machine.console.as_ref().map(|console| console.as_fd()),
+        disk_top: disk.as_ref().map(|it| it.top().as_fd()),
         ..SpawnOptions::default()
     })?;
     match greet(&mut monitor, build) {
-        Ok(session) => Sandbox::new(monitor, session, Arc::new(origin), Arc::default()),
+        Ok(session) => Sandbox::new(monitor, session, Arc::new(origin), Arc::default(), disk),
         Err(Error::Kernel { problem, .. }) => Err(Error::Kernel { path, problem }),
         Err(Error::Crashed { what, console }) if console.is_empty() => Err(Error::Kernel {
             path,
@@ -137,6 +143,14 @@ fn greet(monitor: &mut Monitor, build: &Build<'_>) -> Result<Session> {
         ),
         console: monitor.console()?,
     })
+}
+
+/// For the devices that only a sandbox's monitor has.
+fn device_parameters(machine: &Machine) -> String {
+    let disk = machine.disk_bytes.map_or("", |_| "keiki.disk=/dev/vda ");
+    format!(
+        "keiki.workspace={WORKSPACE_TAG} page_reporting.page_reporting_order={REPORTING_ORDER} {disk}"
+    )
 }
 
 fn command_line(machine: &Machine) -> String {

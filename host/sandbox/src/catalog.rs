@@ -9,6 +9,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use keiki_snapshot::PAGE_SIZE;
+
 use crate::attachment::Attachment;
 use crate::home::{check_name, names_in, remove_tree};
 use crate::metadata::{Metadata, Surroundings};
@@ -30,9 +32,9 @@ pub struct Description {
     pub sandbox: String,
     /// When it was saved.
     pub saved_at: SystemTime,
-    /// Its vCPUs and RAM.
+    /// Its vCPUs, RAM and disk.
     pub machine: Machine,
-    /// The space that it takes beyond its template's memory. Its ancestors share some of that.
+    /// The space that it takes beyond its template's memory and disk. Its ancestors share some of that.
     pub stored_bytes: u64,
     /// The number of layers that its memory has.
     pub layers: usize,
@@ -122,7 +124,10 @@ impl Snapshot {
         let stored = with_directory(home, name, |it| Ok(keiki_snapshot::Snapshot::open(it)?))?;
         let metadata = Metadata::decode(&stored.contents.metadata)?;
         let Surroundings { layout, served } = Surroundings::decode(&stored.contents.workspace)?;
-        let own = (stored.memory.files().skip(1)).chain(stored.packs.iter().map(|it| it.file()));
+        let stacks = stored.disk.iter().chain([&stored.memory]);
+        let own = (stacks.flat_map(|it| it.files().skip(1)))
+            .chain(stored.packs.iter().map(|it| it.file()));
+        let pages = stored.disk.as_ref().map(|it| it.map().pages as u64);
         let blocks: u64 = own
             .filter_map(|file| Some(file.metadata().ok()?.blocks()))
             .sum();
@@ -136,7 +141,10 @@ impl Snapshot {
             sandbox: metadata.sandbox,
             saved_at: SystemTime::UNIX_EPOCH
                 + Duration::from_secs(metadata.saved_at.min(u32::MAX.into())),
-            machine: Machine::new(metadata.cpus, metadata.memory_bytes),
+            machine: Machine {
+                disk_bytes: pages.map(|it| it.saturating_mul(PAGE_SIZE as u64)),
+                ..Machine::new(metadata.cpus, metadata.memory_bytes)
+            },
             stored_bytes: blocks * 512 + small as u64,
             layers: stored.memory.map().layers.len(),
             jobs: metadata.jobs,

@@ -27,6 +27,7 @@ mod attachment;
 mod boot;
 mod catalog;
 mod changes;
+mod disk;
 mod error;
 mod home;
 mod job;

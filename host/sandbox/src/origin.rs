@@ -54,17 +54,18 @@ impl Origin {
         }
     }
 
-    /// For a `launcher` that boots machines with so many `pages` of RAM.
+    /// For a `launcher` that boots machines with this empty `memory`.
     pub(crate) fn booting(
         home: &Home,
         metadata: Metadata,
-        pages: usize,
+        memory: Stack,
         launcher: Launcher,
     ) -> Self {
         let nothing = keiki_snapshot::Snapshot {
             directory: None,
             contents: Contents::default(),
-            memory: Stack::zeroed(pages),
+            memory,
+            disk: None,
             packs: Vec::new(),
         };
         Self {

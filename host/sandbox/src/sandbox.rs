@@ -11,6 +11,7 @@ use keiki_vmm::{Monitor, Statistics};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::attachment::Attachment;
+use crate::disk::Disk;
 use crate::layout::Layout;
 use crate::origin::Origin;
 use crate::session::{Answer, Broken, Session};
@@ -35,6 +36,7 @@ pub struct Sandbox {
     pub(crate) remaps: u64,
     /// With the monitor's scratch directory, these hold all the files that the guest has written.
     pub(crate) packs: Vec<Part>,
+    pub(crate) disk: Option<Disk>,
     pub(crate) last_job: u32,
     /// The jobs that were running in the snapshot that the guest last came from.
     pub(crate) inherited_jobs: Vec<u32>,
@@ -52,6 +54,7 @@ impl Sandbox {
         session: Session,
         origin: Arc<Origin>,
         attachment: Arc<Attachment>,
+        disk: Option<Disk>,
     ) -> Result<Self> {
         let mut sandbox = Self {
             id: new_id()?,
@@ -62,6 +65,7 @@ impl Sandbox {
             remapped: None,
             remaps: 0,
             packs: Vec::new(),
+            disk,
             last_job: 0,
             inherited_jobs: Vec::new(),
             is_frozen_copy: true,

@@ -1,7 +1,7 @@
 //! Snapshots of a running sandbox: to store, to fork, and to roll back to.
 
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
@@ -12,6 +12,7 @@ use keiki_vmm::{Saved, workspace_state};
 use keiki_workspace::{State, choose_packs, write_pack};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
+use crate::disk::{Disk, read_only, scratch_file};
 use crate::layout::Layout;
 use crate::metadata::{Metadata, Surroundings};
 use crate::origin::Taking;
@@ -29,7 +30,7 @@ struct Pause {
 }
 
 impl Sandbox {
-    /// Saves the machine and its workspace as a new snapshot in `directory`, and lets it go on.
+    /// Saves the machine, its disk and its workspace as a new snapshot in `directory`, and lets it go on.
     ///
     /// Only what has changed since the template is written. The snapshot needs its template's root
     /// image, which from now on outlives the template.
@@ -43,6 +44,16 @@ impl Sandbox {
     pub fn snapshot(&mut self) -> Result<Snapshot> {
         self.ensure_branchable("forked")?;
         self.wake()?;
+        let taken = self.take_in_memory();
+        let released = self.release_disk(taken.as_ref().ok().map(|it| &it.0));
+        let (snapshot, taking) = taken?;
+        released?;
+        let attachment = Some(self.attachment.clone());
+        Snapshot::taken(&self.origin.home, snapshot, attachment, taking)
+    }
+
+    /// Leaves the disk sealed.
+    fn take_in_memory(&mut self) -> Result<(keiki_snapshot::Snapshot, Taking)> {
         let (mut memory, also) = self.memory().foundation(false);
         let captured = self.capture(also).and_then(|(file, mut saved, pause)| {
             memory.push(std::mem::take(&mut saved.layer), Part::unnamed(file))?;
@@ -51,10 +62,10 @@ impl Sandbox {
             }
             let state = workspace_state(&saved.state)?;
             let packs = self.pack_in_scratch(&state)?;
-            Ok((saved.state, state, packs, pause))
+            Ok((saved, state, packs, pause))
         });
         let released = self.monitor.release();
-        let (machine, state, packs, pause) = captured?;
+        let (saved, state, packs, pause) = captured?;
         released?;
         if let Some(file) = memory.files().last() {
             // Not even the monitor that filled it can change what its forks see.
@@ -64,12 +75,12 @@ impl Sandbox {
         self.packs.clone_from(&packs);
         let snapshot = keiki_snapshot::Snapshot {
             directory: None,
-            contents: self.contents(machine, &state, pause.jobs, Vec::new())?,
+            contents: self.contents(saved.state, &state, pause.jobs, Vec::new())?,
             memory,
+            disk: self.disk_in_scratch(saved.disk)?,
             packs,
         };
-        let attachment = Some(self.attachment.clone());
-        Snapshot::taken(&self.origin.home, snapshot, attachment, pause.taking)
+        Ok((snapshot, pause.taking))
     }
 
     /// Makes `count` independent copies of this sandbox as it is now. Each has its own branch of
@@ -79,8 +90,8 @@ impl Sandbox {
         (0..count).map(|_| snapshot.spawn(&options)).collect()
     }
 
-    /// Puts the machine and its workspace back as they were in `snapshot`, which must have been
-    /// taken of this sandbox or be the one that it came from. The guest need not be answering.
+    /// Puts the machine, its disk and its workspace back as they were in `snapshot`, which must have
+    /// been taken of this sandbox or be the one that it came from. The guest need not be answering.
     ///
     /// Jobs and connections are dropped; the snapshot's jobs can be [attached](Self::attach) to.
     pub fn rollback(&mut self, snapshot: &Snapshot) -> Result<()> {
@@ -96,9 +107,12 @@ impl Sandbox {
         let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
         let differences = self.memory().differences(&target.snapshot.memory);
         let is_recent = is_own && target.taking.is_some_and(|it| it.remaps == self.remaps);
-        if (self.monitor).roll_back(&target.snapshot, differences, is_recent, far.as_fd())? {
+        let disk = Disk::over(target.snapshot.disk.as_ref(), &self.origin.home)?;
+        let (socket, copy) = (far.as_fd(), disk.as_ref().map(Disk::for_monitor));
+        if (self.monitor).roll_back(&target.snapshot, differences, is_recent, socket, copy)? {
             self.note_remap(&target.snapshot.memory);
         }
+        self.disk = disk;
         self.session = Session::new(near);
         self.begin_from(target)?;
         self.arrange(&target.surroundings.layout)
@@ -106,6 +120,18 @@ impl Sandbox {
 
     pub(crate) fn write_snapshot(&mut self, directory: &Path) -> Result<Snapshot> {
         self.check_alive()?;
+        let taken = self.take_to_directory(directory);
+        let released = self.release_disk(taken.as_ref().ok().map(|it| &it.0));
+        let (stored, taking) = taken?;
+        released?;
+        Snapshot::taken(&self.origin.home, stored, None, taking)
+    }
+
+    /// Leaves the disk sealed.
+    fn take_to_directory(
+        &mut self,
+        directory: &Path,
+    ) -> Result<(keiki_snapshot::Snapshot, Taking)> {
         let (foundation, also) = self.memory().foundation(true);
         let mut draft = Draft::new(directory, foundation.map().pages)?;
         draft.inherit(&foundation)?;
@@ -127,7 +153,7 @@ impl Sandbox {
         });
         let packed = written.and_then(|it| self.pack_in_draft(&it.0.1, &mut draft).map(|()| it));
         let released = self.monitor.release();
-        let ((saved, state, served), pause) = packed?;
+        let ((mut saved, state, served), pause) = packed?;
         released?;
 
         if !state.served_is_complete() {
@@ -137,11 +163,15 @@ impl Sandbox {
             ));
         }
         let served = served.unwrap_or_else(|| served::record(&state, &self.attachment));
+        foundation.hide(&saved.free, &mut saved.layer);
         draft.add_layer(&file, saved.layer)?;
+        if let Some(disk) = self.live_disk(saved.disk)? {
+            draft.write_disk(&disk)?;
+        }
         draft.commit(&self.contents(saved.state, &state, pause.jobs, served)?)?;
         let stored = keiki_snapshot::Snapshot::open(directory)?;
         self.packs.clone_from(&stored.packs);
-        Snapshot::taken(&self.origin.home, stored, None, pause.taking)
+        Ok((stored, pause.taking))
     }
 
     fn ensure_branchable(&self, how: &str) -> Result<()> {
@@ -174,8 +204,13 @@ impl Sandbox {
             rustix::io::Result::Ok(File::from(file))
         };
         let file = allocate().map_err(Error::system("allocate a snapshot's memory"))?;
-        self.monitor.stage(&file, pages, also)?;
+        self.monitor.stage(&file, pages.clone(), also)?;
         let (saved, pause) = self.while_frozen(|this| Ok(this.monitor.capture()?))?;
+        // The guest may have given pages back meanwhile. Any that stay only take space.
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        for bytes in (pages.difference(&saved.layer.data).runs().iter()).map(byte_range) {
+            let _ = fs::fallocate(&file, punch, bytes.start as u64, bytes.len() as u64);
+        }
         Ok((file, saved, pause))
     }
 
@@ -240,19 +275,12 @@ impl Sandbox {
         if !state.needs_data() {
             return Ok(Vec::new());
         }
-        let (sorted, scratch) = (
-            self.sort_packs(state, |_| true)?,
-            self.origin.home.scratch(),
-        );
-        let file = tempfile::tempfile_in(&scratch).map_err(Error::file("write in", &scratch))?;
+        let sorted = self.sort_packs(state, |_| true)?;
+        let file = scratch_file(&self.origin.home)?;
         let is_needed = self.fill_pack(state, &sorted, &file)?;
         let [mut packs, _] = sorted;
         if is_needed {
-            // Monitors get a descriptor that only reads.
-            let reopened = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()));
-            packs.push(Part::unnamed(
-                reopened.map_err(Error::system("reopen a pack"))?,
-            ));
+            packs.push(read_only(&file)?);
         }
         Ok(packs)
     }

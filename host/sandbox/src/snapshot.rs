@@ -9,6 +9,7 @@ use std::time::Duration;
 use keiki_vmm::{Gap, SpawnOptions};
 
 use crate::attachment::Attachment;
+use crate::disk::Disk;
 use crate::origin::{Origin, Taking};
 use crate::session::Session;
 use crate::{Error, Home, Options, Result, Sandbox};
@@ -78,6 +79,7 @@ impl Snapshot {
         let options = SpawnOptions {
             kept_connection: None,
             console: options.console.as_ref().map(|console| console.as_fd()),
+            disk_top: None,
             workspace: Some(attachment.for_monitor(&self.0.snapshot.packs)),
             prefetch: options.prefetch,
         };
@@ -94,15 +96,23 @@ impl Snapshot {
         options: SpawnOptions<'_>,
         attachment: Arc<Attachment>,
     ) -> Result<Sandbox> {
+        let disk = Disk::over(self.0.snapshot.disk.as_ref(), &self.0.home)?;
         let (monitor, near) = self.0.with_launcher(|launcher| {
             let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
             let kept_connection = Some(far.as_fd());
             let options = SpawnOptions {
                 kept_connection,
+                disk_top: disk.as_ref().map(|it| it.top().as_fd()),
                 ..options
             };
             Ok((launcher.spawn(options)?, near))
         })?;
-        Sandbox::new(monitor, Session::new(near), self.0.clone(), attachment)
+        Sandbox::new(
+            monitor,
+            Session::new(near),
+            self.0.clone(),
+            attachment,
+            disk,
+        )
     }
 }

@@ -52,6 +52,12 @@ pub(crate) struct DevicesState {
     pub(crate) virtio: Vec<SavedDevice>,
 }
 
+impl DevicesState {
+    pub(crate) fn has<D: Device>(&self) -> bool {
+        self.virtio.iter().any(|it| it.state::<D>().is_some())
+    }
+}
+
 impl Devices {
     /// A serial port, whose output goes to `console`, and nothing else.
     pub(crate) fn new(vm: &Arc<VmFd>, ram: &'static Ram, console: Option<Sink>) -> Self {

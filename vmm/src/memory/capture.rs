@@ -13,6 +13,7 @@ use keiki_snapshot::{Layer, PageSet, byte_range};
 use super::window::Window;
 use super::{FEW_PAGES, Memory};
 use crate::error::{Context, Result};
+use crate::threads::lock;
 
 /// A layer's file that is ready to be filled.
 pub(crate) struct Stage {
@@ -36,6 +37,7 @@ impl Memory {
         let window = Window::new(&file, self.ram.len(), true).context("map a new layer")?;
         (pages.runs().iter()).for_each(|run| window.populate(&byte_range(run)));
         // One that the guest changes from here on is found changed in the pause, and copied again.
+        // If it has been dropped by then it is free, and any bytes will do.
         let copied = pages.difference(&self.changed(pagemap)?);
         (self.copy_out(&window, &copied)).context("copy the guest's memory")?;
         Ok(Stage {
@@ -59,6 +61,9 @@ impl Memory {
         (self.copy_out(&stage.window, &due)).context("copy the guest's memory")?;
 
         let is_large = changed.len() > FEW_PAGES;
+        if is_large {
+            lock(&self.ram.dropped).start_afresh();
+        }
         for run in data.runs().iter().filter(|_| is_large) {
             // SAFETY: the contents stay the same.
             let mapped = unsafe { self.ram.mapping.replace(Some(&stage.file), byte_range(run)) };

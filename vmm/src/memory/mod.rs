@@ -5,6 +5,7 @@
 //! them, and each monitor gets its own copy by `fork`.
 
 mod capture;
+mod dropped;
 mod flat;
 mod hot;
 mod image;
@@ -29,12 +30,15 @@ pub(crate) use self::ram::Ram;
 pub(crate) use self::rewind::Target;
 pub use self::userfault::FaultRegion;
 use crate::error::{Context, Error, Result};
+use crate::threads::lock;
 use crate::x86::layout;
 
 /// The least RAM that a machine can have.
 pub const MIN_MEMORY_BYTES: usize = 32 << 20;
 /// The most RAM that a machine can have.
 pub const MAX_MEMORY_BYTES: usize = 1 << 40;
+/// A sandbox's guest should report free memory in pieces of 2 to the power of this many pages.
+pub const REPORTING_ORDER: u32 = 7;
 
 /// Up to this many pages, 32 MiB, are cheaper to copy than to map anew and fault in again.
 const FEW_PAGES: usize = 8192;
@@ -89,6 +93,14 @@ impl Memory {
     /// sees the devices' writes too, and costs nothing until it is asked.
     pub(crate) fn changed(&self, pagemap: &File) -> Result<PageSet> {
         pagemap::private(&self.ram.mapping, pagemap)
+    }
+
+    /// Pages that the guest has given back, and has not written to since.
+    pub(crate) fn free(&self, pagemap: &File) -> Result<PageSet> {
+        match lock(&self.ram.dropped).lately() {
+            none if none.is_empty() => Ok(none),
+            dropped => Ok(dropped.difference(&self.changed(pagemap)?)),
+        }
     }
 
     /// Writes the pages that have changed, and `also` these.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use keiki_snapshot::PAGE_SIZE;
@@ -9,8 +10,10 @@ use kvm_bindings::KVM_MEM_LOG_DIRTY_PAGES;
 use kvm_ioctls::VmFd;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
 
+use super::dropped::Dropped;
 use super::mapping::{HUGE_PAGE_BYTES, Mapping};
 use crate::error::{Context, Result};
+use crate::threads::lock;
 use crate::x86::layout::{self, RamRegion};
 
 /// KVM's slots for RAM, on both sides of the hole. Those of images follow.
@@ -24,6 +27,7 @@ pub(crate) struct Ram {
     pub(super) page_bytes: usize,
     /// If changes are tracked, a bit for each page. KVM keeps those of the vCPUs' writes.
     pub(super) dirty: Option<Box<[AtomicU64]>>,
+    pub(super) dropped: Mutex<Dropped>,
 }
 
 impl Ram {
@@ -43,6 +47,7 @@ impl Ram {
             mapping,
             page_bytes,
             dirty: None,
+            dropped: Mutex::default(),
         })
     }
 
@@ -108,6 +113,7 @@ impl Ram {
         let bytes = self.bytes_of(slice);
         let whole =
             bytes.start.next_multiple_of(self.page_bytes)..bytes.end - bytes.end % self.page_bytes;
+        lock(&self.dropped).note(&whole);
         // SAFETY: RAM is borrowed as plain bytes only while the devices are paused.
         unsafe { self.mapping.drop_pages(whole) };
     }

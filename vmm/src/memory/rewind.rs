@@ -16,6 +16,7 @@ use keiki_snapshot::{MemoryMap, PAGE_SIZE, PageSet, byte_range};
 use super::window::Window;
 use super::{FEW_PAGES, Memory};
 use crate::error::{Context, Result};
+use crate::threads::lock;
 
 /// Up to here, reading pages that are private already costs less than mapping their file to compare.
 const MAX_READ_PAGES: usize = 1024;
@@ -29,7 +30,7 @@ pub(crate) struct Target<'a> {
     /// The pages in which it may differ from the layers that are mapped now.
     pub(crate) differences: &'a PageSet,
     /// Whether it was captured from this RAM, on those layers. Then every page that does differ is
-    /// still among the changed ones.
+    /// still among the changed ones, unless it has been dropped.
     pub(crate) is_recent: bool,
 }
 
@@ -57,12 +58,17 @@ impl Memory {
     /// No vCPU or device may be running.
     pub(crate) unsafe fn rewind(&self, target: &Target<'_>, pagemap: &File) -> Result<bool> {
         let changed = self.changed(pagemap)?;
+        let mut dropped = lock(&self.ram.dropped);
+        dropped.start_afresh();
         let remaps = changed.len().max(target.differences.len()) > FEW_PAGES;
         // SAFETY: by the caller's promise.
         let done = unsafe {
             match remaps {
                 true => self.remap(target, &changed),
-                false if target.is_recent => self.overwrite(target, &changed),
+                false if target.is_recent => {
+                    let lost = target.differences.intersection(&dropped.ever());
+                    self.overwrite(target, &changed.union(&lost))
+                }
                 false => self.overwrite(target, &changed.union(target.differences)),
             }
         };

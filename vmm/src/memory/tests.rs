@@ -4,7 +4,7 @@
 
 use std::os::unix::fs::FileExt;
 
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 use super::*;
 
@@ -133,4 +133,49 @@ fn both_ways_of_finding_changed_pages_agree() {
     let read = Pages::of(&memory.ram.mapping, &pagemap()).unwrap().private;
     assert!(read.runs().len() > 2000);
     assert_eq!(memory.changed(&pagemap()).unwrap(), read);
+}
+
+fn give_back(memory: &Memory, pages: std::ops::Range<usize>) {
+    let bytes = byte_range(&pages);
+    let slice = (memory.ram.guest()).get_slice(GuestAddress(bytes.start as u64), bytes.len());
+    memory.ram.discard(&slice.unwrap());
+}
+
+#[test]
+fn a_rewind_brings_back_pages_that_were_given_back_after_the_snapshot() {
+    let booted = restore(PAGES, &[]);
+    mark(&booted, 0..1000, 1);
+    let base = save(&booted, &PageSet::default());
+    let memory = restore(PAGES, &[&base]);
+    mark(&memory, 900..1100, 2);
+    let recent = save(&memory, &PageSet::default());
+    let (map, files) = stack(PAGES, &[&base, &recent]);
+    let target = Target {
+        map: &map,
+        files: &files,
+        differences: &recent.0.data,
+        is_recent: true,
+    };
+    for freed in [896..1024, 1030..1031] {
+        give_back(&memory, freed);
+        // SAFETY: only this thread uses the memory.
+        unsafe { memory.rewind(&target, &pagemap()) }.unwrap();
+        assert!(memory.free(&pagemap()).unwrap().is_empty());
+        let mark_at = |page| GuestAddress((page * PAGE_SIZE) as u64);
+        let value = |page| memory.ram.guest().read_obj::<u8>(mark_at(page)).unwrap();
+        assert_eq!([899, 900, 1000, 1030, 1099].map(value), [1, 2, 2, 2, 2]);
+    }
+}
+
+#[test]
+fn only_pages_that_were_given_back_and_not_written_since_are_free() {
+    let booted = restore(PAGES, &[]);
+    mark(&booted, 0..1000, 1);
+    let memory = restore(PAGES, &[&save(&booted, &PageSet::default())]);
+    mark(&memory, 0..1000, 2);
+    give_back(&memory, 100..600);
+    mark(&memory, [300], 3);
+    let free = PageSet::from_iter([128..300, 301..512]);
+    assert_eq!(memory.free(&pagemap()).unwrap(), free);
+    assert_eq!(memory.private_pages(&pagemap()).unwrap(), 501);
 }

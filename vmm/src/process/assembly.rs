@@ -1,4 +1,4 @@
-//! A sandbox's machine: its three devices, and the threads that serve them.
+//! A sandbox's machine: its few devices, and the threads that serve them.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -13,11 +13,13 @@ use serde::{Deserialize, Serialize};
 use super::messages::Prefetch;
 use crate::devices::Devices;
 use crate::devices::serial::Sink;
+use crate::devices::virtio::balloon::{Balloon, BalloonSpec};
+use crate::devices::virtio::block::{Layers, ScratchDisk};
 use crate::devices::virtio::fs::Fs;
 use crate::devices::virtio::mmio::Mmio;
 use crate::devices::virtio::pmem::Pmem;
 use crate::devices::virtio::vsock::Vsock;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::events::EventLoop;
 use crate::host::Host;
 use crate::jail::landlock::{self, Use};
@@ -49,6 +51,7 @@ pub(super) struct Plan {
     pub(super) filters: &'static Filters,
     pub(super) memory: &'static Memory,
     pub(super) working_set: &'static WorkingSet,
+    pub(super) disk: Option<Layers>,
     pub(super) start: Start,
 }
 
@@ -64,6 +67,8 @@ pub(super) struct Backends {
     pub(super) console: Option<File>,
     /// Takes over the vsock connection that a snapshot kept.
     pub(super) kept_connection: Option<OwnedFd>,
+    /// Takes the writes to the scratch disk.
+    pub(super) disk_top: Option<File>,
 }
 
 /// A sandbox's machine that has not run yet.
@@ -72,6 +77,8 @@ pub(super) struct Assembly {
     root: Arc<Mmio<Pmem>>,
     pub(super) vsock: Arc<Mmio<Vsock>>,
     pub(super) fs: Arc<Mmio<Fs>>,
+    balloon: Option<Arc<Mmio<Balloon>>>,
+    pub(super) disk: Option<Arc<Mmio<ScratchDisk>>>,
 }
 
 impl Assembly {
@@ -108,10 +115,26 @@ impl Assembly {
         let console = backends.console.map(|file| Box::new(file) as Sink);
         let mut devices = Devices::new(&board.vm, &memory.ram, console);
         let vsock = Vsock::new(backends.kept_connection).context("create the vsock device")?;
+        let has_balloon = match &plan.start {
+            Start::Restore(state) => state.devices.has::<Balloon>(),
+            Start::Boot(..) => true,
+        };
+        let balloon = Balloon::new(BalloonSpec {
+            free_page_reporting: true,
+            ..BalloonSpec::default()
+        });
+        let balloon = has_balloon.then_some(balloon.context("create the balloon")?);
+        let disk = match (plan.disk, backends.disk_top) {
+            (Some(layers), Some(top)) => Some(ScratchDisk::new(layers.beneath(top))),
+            (None, None) => None,
+            _ => return Err(Error::Config("a disk needs layers and a top".into())),
+        };
         let this = Self {
             root: devices.attach_quiet(Pmem::new(memory.image.start, memory.image.bytes()))?,
             vsock: devices.attach(vsock)?,
             fs: devices.attach(Fs::new(Server::new(owner)))?,
+            balloon: balloon.map(|it| devices.attach_quiet(it)).transpose()?,
+            disk: disk.map(|it| devices.attach(it)).transpose()?,
             built: board.finish(devices)?,
         };
         statistics.mark(Phase::Create);
@@ -152,12 +175,17 @@ impl Assembly {
             root,
             vsock,
             fs,
+            balloon,
+            disk,
         } = self;
         let (machine, mut events) = (built.machine.clone(), EventLoop::new()?);
         events.serve(&machine, vsock);
         events.serve(&machine, root);
+        if let Some(balloon) = balloon {
+            events.serve(&machine, balloon);
+        }
 
-        let crew = Crew::new(filters, built.vcpus.len() + 1);
+        let crew = Crew::new(filters, built.vcpus.len() + 1 + usize::from(disk.is_some()));
         // Threads inherit Landlock from the one that starts them.
         let shut_in = |now: bool| match now && landlock != Use::Never {
             true => landlock::confine(&[], &[]).context("apply Landlock"),
@@ -170,6 +198,11 @@ impl Assembly {
             machine.serve_files(&fs)
         })?;
         shut_in(will_be_bound)?;
+        if let Some(disk) = disk {
+            let machine = built.machine.clone();
+            let serve = move || machine.serve_alone(&*disk, || {});
+            crew.spawn("disk".into(), Role::Disk, || {}, serve)?;
+        }
         Ok((built.start(crew, "vcpu", false)?, events))
     }
 }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// Room for the pieces of an image of 128 layers, and a snapshot's files.
-const MAX_DESCRIPTORS: usize = 160;
+const MAX_DESCRIPTORS: usize = 176;
 const RIGHTS_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 const LENGTH_BYTES: usize = size_of::<u32>();
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use keiki_snapshot::{Part, Snapshot};
+use keiki_snapshot::{MemoryMap, Part, Snapshot, Stack};
 use keiki_workspace::{Masks, Mode, Quota};
 
 use super::attach::Attacher;
@@ -28,9 +28,29 @@ pub enum Source<'a> {
         kernel: &'a File,
         /// A cpio archive.
         initramfs: &'a File,
+        /// What its scratch disk holds at first, if it has one.
+        disk: Option<&'a Stack>,
     },
     /// Each is a clone of this snapshot.
     Snapshot(&'a Snapshot),
+}
+
+/// A scratch disk for a running machine to move to.
+#[derive(Clone, Copy, Debug)]
+pub struct Disk<'a> {
+    /// What it holds.
+    pub layers: &'a Stack,
+    /// An empty file for the guest's writes.
+    pub top: &'a File,
+}
+
+impl<'a> Disk<'a> {
+    /// What a message says of a `disk`, and the files that go with it.
+    pub(super) fn message(disk: Option<Self>) -> (Option<MemoryMap>, Vec<BorrowedFd<'a>>) {
+        let files = (disk.into_iter()).flat_map(|it| it.layers.files().chain([it.top]));
+        let map = disk.map(|it| it.layers.map().clone());
+        (map, files.map(File::as_fd).collect())
+    }
 }
 
 /// What a guest finds in its workspace.
@@ -57,6 +77,8 @@ pub struct SpawnOptions<'a> {
     pub kept_connection: Option<BorrowedFd<'a>>,
     /// Gets the serial console's output. The guest waits while it is full.
     pub console: Option<BorrowedFd<'a>>,
+    /// An empty file for the guest's writes, if the machine has a scratch disk.
+    pub disk_top: Option<BorrowedFd<'a>>,
     /// Without one, the workspace is empty and uncached until [`Launcher::bind`].
     pub workspace: Option<Workspace<'a>>,
     /// What to do about the snapshot's working set.
@@ -104,11 +126,17 @@ impl Launcher {
     pub fn start(program: &Path, place: Place, image: &[File], source: Source<'_>) -> Result<Self> {
         let process = Helper::start(program)?;
         let mut files = Vec::from_iter(image.iter().map(File::as_fd));
+        let disk = match source {
+            Source::Boot { disk, .. } => disk,
+            Source::Snapshot(snapshot) => snapshot.disk.as_ref(),
+        };
+        files.extend(disk.into_iter().flat_map(Stack::files).map(File::as_fd));
         let origin = match source {
             Source::Boot {
                 config,
                 kernel,
                 initramfs,
+                ..
             } => {
                 files.extend([kernel.as_fd(), initramfs.as_fd()]);
                 Origin::Boot(config)
@@ -128,6 +156,7 @@ impl Launcher {
                 release,
                 place,
                 pieces: image.len(),
+                disk: disk.map(|it| it.map().clone()),
                 origin,
             },
             &files,
@@ -166,11 +195,17 @@ impl Launcher {
         let spawn = Spawn {
             kept_connection: options.kept_connection.is_some(),
             console: options.console.is_some(),
+            disk_top: options.disk_top.is_some(),
             workspace: options.workspace.as_ref().map(Workspace::message),
             files_as,
             prefetch: options.prefetch,
         };
-        let own = [Some(far.as_fd()), options.kept_connection, options.console];
+        let own = [
+            Some(far.as_fd()),
+            options.kept_connection,
+            options.console,
+            options.disk_top,
+        ];
         let workspace = (options.workspace.iter()).flat_map(|it| it.descriptors(&attached));
         let fds = Vec::from_iter(own.into_iter().flatten().chain(workspace));
         let ((pid, scratch), mut rights) = self.process.ask(&Order::Spawn(spawn), &fds)?;

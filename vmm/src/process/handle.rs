@@ -12,6 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
 use super::channel::Channel;
+use super::client::Disk;
 use super::messages::{Bind, Failure, FailureKind, Reply, Request, RollBack, Saved};
 use crate::error::Context;
 use crate::{Statistics, Stop};
@@ -101,7 +102,8 @@ impl Monitor {
     }
 
     /// Pauses the machine, writes the pages that have changed and `also` these to `file`, and lets
-    /// it go on. The files in its scratch directory then hold still until [`Self::release`].
+    /// it go on. The files in its scratch directory then hold still until [`Self::release`], and
+    /// its disk until [`Self::release_disk`].
     pub fn save(&mut self, file: &File, also: PageSet) -> Result<Saved> {
         self.ask_for_layer(&Request::Save { also }, &[file.as_fd()])
     }
@@ -137,9 +139,16 @@ impl Monitor {
         self.order(&Request::Release, &[], SAVE_TIME)
     }
 
+    /// Lets the guest use its scratch disk again, or else another `disk` that holds the same.
+    pub fn release_disk(&mut self, disk: Option<Disk<'_>>) -> Result<()> {
+        let (map, fds) = Disk::message(disk);
+        self.order(&Request::ReleaseDisk(map), &fds, SAVE_TIME)
+    }
+
     /// Puts the machine back as it was in `snapshot`, whose memory has these `differences` from the
     /// layers that it runs on. `socket` takes over the kept connection, and all others are dropped.
-    /// The snapshot `is_recent` if this machine took it while it ran on those same layers.
+    /// The snapshot `is_recent` if this machine took it while it ran on those same layers. `disk` is
+    /// a new copy of its scratch disk.
     ///
     /// Returns whether the machine now runs on the snapshot's layers.
     pub fn roll_back(
@@ -148,16 +157,19 @@ impl Monitor {
         differences: PageSet,
         is_recent: bool,
         socket: BorrowedFd<'_>,
+        disk: Option<Disk<'_>>,
     ) -> Result<bool> {
+        let (disk, disk_fds) = Disk::message(disk);
         let order = RollBack {
             state: snapshot.contents.state.clone(),
             memory_map: snapshot.memory.map().clone(),
             differences,
             is_recent,
             packs: snapshot.packs.len(),
+            disk,
         };
         let files = (snapshot.memory.files()).chain(snapshot.packs.iter().map(|it| it.file()));
-        let fds = Vec::from_iter([socket].into_iter().chain(files.map(File::as_fd)));
+        let fds = [vec![socket], files.map(File::as_fd).collect(), disk_fds].concat();
         match self.ask(&Request::RollBack(order), &fds, SAVE_TIME)? {
             Reply::RolledBack { is_mapped } => Ok(is_mapped),
             _ => Err(nonsense()),

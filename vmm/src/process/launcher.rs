@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::ExitCode;
 
-use keiki_snapshot::WorkingSet;
+use keiki_snapshot::{MemoryMap, WorkingSet};
 use kvm_ioctls::Kvm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::FileType;
@@ -18,6 +18,7 @@ use super::assembly::{Backends, Plan, Start};
 use super::channel::{Channel, Rights};
 use super::messages::{Failure, Order, Origin, Place, RELEASE, Spawn, Task};
 use super::monitor::{self, Assignment};
+use super::saving::receive_layers;
 use super::stock::Stock;
 use super::sys;
 use crate::error::{Context, Error, Result};
@@ -99,6 +100,7 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
             release,
             place,
             pieces,
+            disk,
             origin,
         } => {
             if release != RELEASE {
@@ -107,7 +109,7 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
                 )));
             }
             let exits = sys::watch_children().context("watch for monitors' exits")?;
-            let (plan, size) = plan(pieces, origin, rights)?;
+            let (plan, size) = plan(pieces, disk, origin, rights)?;
             let jail = Jail::build(&place.scratch, place.cgroup, size)?;
             grant(owner, &jail.layers, &[]);
             return Ok(Some((plan, jail, exits)));
@@ -142,7 +144,12 @@ unsafe fn obey(owner: &Channel) -> Result<Option<(Plan, Jail, OwnedFd)>> {
     Ok(None)
 }
 
-fn plan(pieces: usize, origin: Origin, mut rights: Rights) -> Result<(Plan, Size)> {
+fn plan(
+    pieces: usize,
+    disk: Option<MemoryMap>,
+    origin: Origin,
+    mut rights: Rights,
+) -> Result<(Plan, Size)> {
     threads::use_one_arena();
     fatal::catch()?;
     vcpu::catch_kicks()?;
@@ -150,6 +157,7 @@ fn plan(pieces: usize, origin: Origin, mut rights: Rights) -> Result<(Plan, Size
     let host = Host::probe(&kvm, &CpuTemplate::default())?;
 
     let image = rights.take_many(pieces).context("receive the root image")?;
+    let disk = (disk.map(|map| receive_layers(&map, &mut rights))).transpose()?;
     let mut file = || rights.take::<File>().context("receive a file");
     let (vcpus, memory, start, working_set) = match origin {
         Origin::Boot(config) => (
@@ -187,6 +195,7 @@ fn plan(pieces: usize, origin: Origin, mut rights: Rights) -> Result<(Plan, Size
         filters: Box::leak(Box::new(Filters::compile()?)),
         memory: Box::leak(Box::new(memory)),
         working_set: Box::leak(Box::new(working_set)),
+        disk,
         start,
     };
     Ok((plan, size))
@@ -287,6 +296,7 @@ fn assign(spawn: Spawn, mut rights: Rights) -> io::Result<Assignment> {
         backends: Backends {
             kept_connection: rights.take_if(spawn.kept_connection)?,
             console: rights.take_if(spawn.console)?,
+            disk_top: rights.take_if(spawn.disk_top)?,
         },
         workspace: spawn
             .workspace

@@ -18,12 +18,13 @@ pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// process is a `Result<_, Failure>`.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {
-    /// With the root image's pieces and then the kernel or the layers. The answer is the jail's
-    /// layers.
+    /// With the root image's pieces, the disk's layers, and then the kernel or the memory's layers.
+    /// The answer is the jail's layers.
     Launch {
         release: String,
         place: Place,
         pieces: usize,
+        disk: Option<MemoryMap>,
         origin: Origin,
     },
     /// Answers with the jail's layers from inside it, and exits.
@@ -66,6 +67,7 @@ pub(super) enum Order {
 pub(super) struct Spawn {
     pub(super) kept_connection: bool,
     pub(super) console: bool,
+    pub(super) disk_top: bool,
     pub(super) workspace: Option<Bind>,
     pub(super) files_as: Option<Ids>,
     pub(super) prefetch: Prefetch,
@@ -97,7 +99,8 @@ impl Bind {
     }
 }
 
-/// With the socket for the kept connection, then the layers, then the packs.
+/// With the socket for the kept connection, then the layers, the packs, and the disk as for
+/// [`Request::ReleaseDisk`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct RollBack {
     pub(super) state: Vec<u8>,
@@ -105,6 +108,7 @@ pub(super) struct RollBack {
     pub(super) differences: PageSet,
     pub(super) is_recent: bool,
     pub(super) packs: usize,
+    pub(super) disk: Option<MemoryMap>,
 }
 
 /// What a monitor says that it has saved. None of it has been checked.
@@ -116,6 +120,10 @@ pub struct Saved {
     pub layer: Layer,
     /// Whether the machine now runs on that file, so that later changes count from there.
     pub is_mapped: bool,
+    /// Pages that the guest has no use for, whatever the layers beneath hold.
+    pub free: PageSet,
+    /// How the scratch disk differs from its layers. The blocks are in its top.
+    pub disk: Layer,
 }
 
 /// What a clone does about its snapshot's working set.
@@ -155,6 +163,8 @@ pub(super) enum Request {
     Capture,
     SealWorkspace,
     Release,
+    /// With the layers that the map describes and then a top, if the disk is to move to those.
+    ReleaseDisk(Option<MemoryMap>),
     RollBack(RollBack),
     WorkingSet,
 }

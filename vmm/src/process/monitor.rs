@@ -10,7 +10,9 @@ use keiki_workspace::Binding;
 use super::assembly::{Assembly, Backends, Plan, Start};
 use super::channel::{Channel, Rights};
 use super::messages::{Prefetch, Reply, Request};
+use super::saving::receive_disk;
 use crate::devices::virtio::Device;
+use crate::devices::virtio::block::ScratchDisk;
 use crate::devices::virtio::fs::Fs;
 use crate::devices::virtio::mmio::Mmio;
 use crate::devices::virtio::vsock::Vsock;
@@ -50,6 +52,7 @@ pub(super) fn run(plan: Plan, jail: Jail, mut keys: Keys, assignment: Assignment
         let recording = (prefetch == Prefetch::Record).then(|| plan.memory.record());
         let assembly = Assembly::new(plan, backends, prefetch, &mut statistics)?;
         let (vsock, fs) = (assembly.vsock.clone(), assembly.fs.clone());
+        let disk = assembly.disk.clone();
         let mut unbound = Unbound {
             scratch: Some(keys.scratch),
             _mount: keys.scratch_mount,
@@ -70,6 +73,7 @@ pub(super) fn run(plan: Plan, jail: Jail, mut keys: Keys, assignment: Assignment
             memory,
             vsock,
             fs,
+            disk,
             unbound,
             pagemap,
             recording,
@@ -117,6 +121,7 @@ pub(super) struct Control {
     pub(super) memory: &'static Memory,
     pub(super) vsock: Arc<Mmio<Vsock>>,
     pub(super) fs: Arc<Mmio<Fs>>,
+    pub(super) disk: Option<Arc<Mmio<ScratchDisk>>>,
     unbound: Unbound,
     pub(super) pagemap: File,
     pub(super) stage: Option<Stage>,
@@ -180,6 +185,17 @@ impl Control {
             }
             Request::Release => {
                 self.release();
+                Reply::Done
+            }
+            Request::ReleaseDisk(map) => {
+                // Even if there is nothing to move to, the guest must not be left waiting.
+                match receive_disk(map.as_ref(), &mut rights) {
+                    Ok(store) => self.release_disk(store),
+                    Err(error) => {
+                        self.release_disk(None);
+                        return Err(error);
+                    }
+                }
                 Reply::Done
             }
             Request::RollBack(order) => self.roll_back(order, rights)?,

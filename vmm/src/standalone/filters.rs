@@ -126,7 +126,7 @@ fn standard() -> Result<Filters> {
         Role::Main => MAIN,
         Role::Api => API,
         Role::Vcpu => VCPU,
-        Role::Fs => &[],
+        Role::Fs | Role::Disk => &[],
     })?)
 }
 

@@ -11,7 +11,7 @@ use crate::devices::keyboard::{COMMAND_PORT, DATA_PORT, Keyboard};
 use crate::devices::serial::Serial;
 use crate::devices::virtio::Device;
 use crate::devices::virtio::mmio::{SavedDevice, Transport};
-use crate::devices::virtio::specimens::{balloon, entropy, fs, net, pmem};
+use crate::devices::virtio::specimens::{balloon, entropy, fs, net, pmem, scratch_disk};
 use crate::devices::virtio::vsock::Vsock;
 use crate::state::{MachineState, STATE_VERSION, Shape, workspace_state};
 
@@ -40,6 +40,7 @@ pub fn sound_machine() -> Vec<u8> {
             saved(entropy()),
             saved(balloon()),
             saved(net(None).0),
+            saved(scratch_disk()),
         ],
     };
     let shape = Shape {
@@ -82,6 +83,7 @@ pub fn restore_machine(bytes: &[u8]) {
     restore(saved, pmem);
     restore(saved, entropy);
     restore(saved, balloon);
+    restore(saved, scratch_disk);
     restore(saved, || net(None).0);
 }
 

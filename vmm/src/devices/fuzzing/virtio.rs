@@ -38,6 +38,7 @@ pub enum Kind {
     Net,
     Vsock,
     Fs,
+    ScratchDisk,
 }
 
 /// One thing that happens to a device. Numbers of queues and descriptors wrap around.
@@ -137,6 +138,7 @@ pub fn drive(kind: Kind, steps: &[Step]) {
             assert_eq!(after.len(), DISK.len());
             assert!(!read_only || after == DISK);
         }
+        Kind::ScratchDisk => run(steps, peer, specimens::scratch_disk),
         Kind::Net => run(steps, peer, || {
             let (net, host) = specimens::net(Some(Box::new(Echo(None))));
             peer.replace(Some(host.into()));

@@ -1,5 +1,8 @@
 //! virtio-balloon (virtio 1.2, section 5.5): the guest gives pages back to the host, and says how it
 //! uses the rest.
+//!
+//! A page that has been given back may hold anything. So poisoning is not offered, and a Linux that
+//! zeroes or poisons its free pages then reports none.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -58,7 +61,8 @@ pub(crate) struct Balloon {
     features: u64,
     /// The guest's buffer of statistics, and when it came. Handing it back asks for new ones.
     held: Option<(Chain, Instant)>,
-    timer: Timer,
+    /// Only for statistics.
+    timer: Option<Timer>,
 }
 
 impl Balloon {
@@ -68,7 +72,7 @@ impl Balloon {
             report: BalloonReport::default(),
             features: 0,
             held: None,
-            timer: Timer::new()?,
+            timer: (spec.statistics_interval.map(|_| Timer::new())).transpose()?,
         })
     }
 
@@ -84,8 +88,8 @@ impl Balloon {
             meter.updates.add(1);
             self.held = Some((chain, Instant::now()));
         }
-        if let Some((_, came)) = &self.held {
-            self.timer.set(interval.saturating_sub(came.elapsed()));
+        if let Some(((_, came), timer)) = self.held.as_ref().zip(self.timer.as_ref()) {
+            timer.set(interval.saturating_sub(came.elapsed()));
         }
         Ok(())
     }
@@ -172,7 +176,7 @@ impl Device for Balloon {
     }
 
     fn host_events(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.timer.as_fd()]
+        self.timer.iter().map(AsFd::as_fd).collect()
     }
 
     fn process(&mut self, queues: &mut [Queue], meter: &Meter) -> Work {

@@ -2,17 +2,19 @@
 
 #![allow(clippy::unwrap_used, reason = "only tests and fuzzers make these")]
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keiki_snapshot::{Layer, MemoryMap, PAGE_SIZE};
 use keiki_workspace::{Owner, Server};
 use vm_memory::GuestAddress;
 
 use super::balloon::{Balloon, BalloonSpec};
-use super::block::{Block, Disk, DriveSpec};
+use super::block::{Block, Disk, DriveSpec, Layers, MIN_DISK_BYTES, ScratchDisk};
 use super::entropy::Entropy;
 use super::fs::Fs;
 use super::net::{InterfaceSpec, Net, Responder, Tap};
@@ -45,6 +47,20 @@ pub(crate) fn block_on(path: &Path, read_only: bool, asynchronous: bool) -> Opti
         limits: Limits::default(),
     };
     Block::new(&spec).ok()
+}
+
+/// Over one layer, which holds blocks 1 and 2 and cannot be written.
+pub(crate) fn scratch_disk() -> ScratchDisk {
+    let layer = Layer {
+        data: (1..3).into(),
+        ..Layer::default()
+    };
+    let map = MemoryMap {
+        pages: MIN_DISK_BYTES as usize / PAGE_SIZE,
+        layers: vec![layer],
+    };
+    let layers = Layers::new(&map, vec![File::open("/dev/zero").unwrap()]).unwrap();
+    ScratchDisk::new(layers.beneath(tempfile::tempfile().unwrap()))
 }
 
 pub(crate) fn entropy() -> Entropy {

@@ -1,10 +1,13 @@
 //! virtio-blk (virtio 1.2, section 5.2): a file or a block device as a disk.
 //!
 //! Data moves straight between the file and guest memory, on the device's thread or through io_uring.
+//! A sandbox has the simpler device in [`scratch`].
 
 mod disk;
+mod layers;
 mod request;
 mod ring;
+mod scratch;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -15,8 +18,11 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
 
 pub use self::disk::Disk;
-use self::request::Request;
+pub(crate) use self::layers::{Layers, Store};
+pub use self::layers::{MAX_DISK_BYTES, MIN_DISK_BYTES};
+use self::request::{Medium, Request};
 use self::ring::Ring;
+pub(crate) use self::scratch::ScratchDisk;
 use super::{Device, Queue, Work, features};
 use crate::devices::limiter::{Buckets, Limiter, Limits};
 use crate::devices::meter::Meter;
@@ -115,12 +121,17 @@ impl Device for Block {
     }
 
     fn process(&mut self, queues: &mut [Queue], meter: &Meter) -> Work {
+        let medium = Medium {
+            sectors: self.disk.sectors,
+            read_only: self.disk.read_only,
+            erases: false,
+        };
         for queue in queues {
             self.collect(queue, meter, false)?;
             while self.has_room(meter)
                 && let Some(chain) = queue.pop_within(&mut self.limiter, &meter.other)?
             {
-                let request = Request::parse(chain, &self.disk)?;
+                let request = Request::parse(chain, medium)?;
                 self.limiter.charge(request.data_bytes());
                 match &mut self.ring {
                     Some(ring) if request.needs_the_host() => ring.submit(request, &self.disk),

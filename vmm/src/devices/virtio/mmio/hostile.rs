@@ -8,7 +8,9 @@ use crate::devices::virtio::buffers::MAX_SEGMENTS;
 use crate::devices::virtio::driver::{
     Descriptor, Driver, NEXT, RAM_BYTES, SIZE, WRITE, offered, table, used,
 };
-use crate::devices::virtio::specimens::{balloon, block, block_on, entropy, fs, net, pmem};
+use crate::devices::virtio::specimens::{
+    balloon, block, block_on, entropy, fs, net, pmem, scratch_disk,
+};
 use crate::devices::virtio::vsock::Vsock;
 
 const INDIRECT: u16 = 4;
@@ -23,6 +25,7 @@ macro_rules! on_every_queue {
         $check(pmem, 0);
         $check(entropy, 0);
         $check(block, 0);
+        $check(scratch_disk, 0);
         (0..2).for_each(|queue| $check(fs, queue));
         (0..2).for_each(|queue| $check(|| net(None).0, queue));
         (0..2).for_each(|queue| $check(|| Vsock::new(None).unwrap(), queue));
@@ -183,6 +186,7 @@ fn a_buffer_with_no_room_for_the_answer_fails_the_device() {
     }
     check(pmem(), 0, WRITE);
     check(block(), 0, WRITE);
+    check(scratch_disk(), 0, WRITE);
     check(net(None).0, 0, WRITE);
     check(Vsock::new(None).unwrap(), 0, WRITE);
     check(Vsock::new(None).unwrap(), 1, 0);
