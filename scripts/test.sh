@@ -4,5 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 set -x
 
-(cd guest-init/drivers && python3 -B -m unittest discover)
+(cd guest-init/drivers && ../../target/venv/bin/python -B -m unittest discover)
 cargo test --workspace --locked

@@ -15,9 +15,12 @@ import tokenize  # noqa: F401  (decode_source needs it, and a workspace could sh
 from types import CodeType
 from typing import Optional
 
+from . import magics
+
 # What to execute, and then what to evaluate and show.
 Compiled = tuple[Optional[CodeType], Optional[CodeType]]
 
+_AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _EXPRESSION_KEYWORDS = {"False", "None", "True", "lambda", "not"}
 _STATEMENT_KEYWORDS = frozenset(keyword.kwlist) - _EXPRESSION_KEYWORDS
 
@@ -35,7 +38,10 @@ def compile_script(code: bytes, name: str) -> Compiled:
 
 
 def compile_notebook(code: bytes, name: str) -> Compiled:
-    """Compiles UTF-8 text, keeping apart a last expression that no semicolon follows."""
+    """Compiles UTF-8 text, keeping apart a last expression that no semicolon follows.
+
+    Plain Python is tried first, so it pays nothing for `await` and magics.
+    """
     text = code.decode().removeprefix("\ufeff")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -76,14 +82,21 @@ def _is_statement(line: str) -> bool:
 
 def compile_by_tree(text: str, name: str) -> Compiled:
     """The general way, which also gives the right error for text that does not compile."""
-    tree = compile(text, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    try:
+        tree = compile(text, name, "exec", _AWAIT | ast.PyCF_ONLY_AST, dont_inherit=True)
+    except SyntaxError:
+        if not magics.might_be_in(text):
+            raise
+        tree = None
+    # Outside the handler, so that an error in it does not cite the first one.
+    tree = tree or magics.parse(text, name)
     assert isinstance(tree, ast.Module)
     last = tree.body[-1] if tree.body else None
     if not isinstance(last, ast.Expr) or _is_silenced(last, text):
-        return compile(tree, name, "exec", dont_inherit=True), None
+        return compile(tree, name, "exec", _AWAIT, dont_inherit=True), None
     tree.body.pop()
-    body = compile(tree, name, "exec", dont_inherit=True)
-    return body, compile(ast.Expression(last.value), name, "eval", dont_inherit=True)
+    body = compile(tree, name, "exec", _AWAIT, dont_inherit=True)
+    return body, compile(ast.Expression(last.value), name, "eval", _AWAIT, dont_inherit=True)
 
 
 def _is_silenced(last: ast.Expr, text: str) -> bool:

@@ -26,7 +26,7 @@ def report(error: BaseException) -> tuple[int, bytes]:
     if not _give_to_hook(error):
         _write(text)
     code = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    return code, error_line(type(error).__name__, _describe(error), text)
+    return code, error_line(type(error).__name__, describe(error), text)
 
 
 def _exit_code(code: object) -> int:
@@ -34,7 +34,7 @@ def _exit_code(code: object) -> int:
         return 0
     if isinstance(code, int):
         return code & 0xFF
-    _write(_describe(code) + "\n")
+    _write(describe(code) + "\n")
     return 1
 
 
@@ -43,7 +43,7 @@ def _is_ours(file_name: str) -> bool:
 
 
 def _hide_driver(summary: traceback.TracebackException) -> None:
-    """Drops the frame of the SIGINT handler, which ends the stack of an interrupt."""
+    """Drops frames such as that of the SIGINT handler, which ends the stack of an interrupt."""
     pending = [summary]
     while pending:
         summary = pending.pop()
@@ -60,7 +60,8 @@ def _give_to_hook(error: BaseException) -> bool:
     return False
 
 
-def _describe(thing: object) -> str:
+def describe(thing: object) -> str:
+    """`str`, for things whose `__str__` may raise."""
     with suppress(BaseException):
         return str(thing)
     return f"<unprintable {type(thing).__name__}>"

@@ -13,6 +13,8 @@ from typing import Any
 _SEED_BYTES = 32
 _TWISTER_BYTES = 624 * 4
 
+_is_signalled = False
+
 
 def reseed() -> None:
     """Reseeds every known generator, whatever user code has done with it."""
@@ -20,6 +22,21 @@ def reseed() -> None:
     numpy_random = sys.modules.get("numpy.random")
     if hasattr(numpy_random, "seed") and numpy_random is not None:
         numpy_random.seed()
+
+
+def on_signal(_number: int, _frame: object) -> None:
+    """Handles init's word that the machine has been copied."""
+    global _is_signalled
+    reseed()
+    _is_signalled = True
+
+
+def unless_signalled() -> None:
+    """Reseeds if user code kept the signal away. If it came, a seed set since then stands."""
+    global _is_signalled
+    if not _is_signalled:
+        reseed()
+    _is_signalled = False
 
 
 class FirstReseed:

@@ -8,8 +8,9 @@ import sys
 import threading
 from typing import Any, Callable
 
-from . import compiler, errors, leaving
-from .channel import LAST, RESEED, SCRIPT, STALE_INTERRUPT, Channel, Request, value_line
+from . import awaiting, compiler, errors, figures, leaving, reseed, rich
+from .awaiting import COROUTINE
+from .channel import COPIED, LAST, RESEED, SCRIPT, STALE_INTERRUPT, Channel, Request
 from .surroundings import Surroundings
 
 
@@ -38,8 +39,8 @@ class Runner:
         request = self._receive()
         if request.flags & RESEED:
             self._first_reseed()
-        if request.flags & STALE_INTERRUPT:
-            self._is_interrupted = False
+        if request.flags & (STALE_INTERRUPT | COPIED):
+            self._catch_up(request.flags)
         try:
             self._surroundings.enter(request)
         except OSError as error:
@@ -53,6 +54,12 @@ class Runner:
         self._surroundings.leave(request)
         self._channel.answer(code, results)
 
+    def _catch_up(self, flags: int) -> None:
+        if flags & STALE_INTERRUPT:
+            self._is_interrupted = False
+        if flags & COPIED:
+            reseed.unless_signalled()
+
     def _receive(self) -> Request:
         while True:
             try:
@@ -65,6 +72,10 @@ class Runner:
     def _run(self, request: Request) -> tuple[int, bytes]:
         older_threads = threading.enumerate() if request.flags & SCRIPT else None
         code, results = self._guard(self._evaluate, request)
+        if figures.left_open:
+            is_wanted = not request.flags & SCRIPT and code != errors.INTERRUPTED
+            drawing_code, failure = self._guard(figures.show if is_wanted else figures.close)
+            code, results = code or drawing_code, results + failure
         late_code = 0
         if request.flags & LAST:
             late_code, _ = self._guard(leaving.finish_interpreter)
@@ -100,10 +111,13 @@ class Runner:
         else:
             self._surroundings.pose_as_notebook(self._namespace)
             body, last_value = compiler.compile_notebook(request.code, name)
-        if body is not None:
-            exec(body, self._namespace)
-        value = None if last_value is None else eval(last_value, self._namespace)
-        return None if value is None else value_line(repr(value))
+        if (body and body.co_flags & COROUTINE) or (last_value and last_value.co_flags & COROUTINE):
+            value = awaiting.run(body, last_value, self._namespace)
+        else:
+            if body is not None:
+                exec(body, self._namespace)
+            value = None if last_value is None else eval(last_value, self._namespace)
+        return None if value is None else rich.value_result(value)
 
     def _interrupt(self, _number: int, _frame: object) -> None:
         if self._is_in_user_code:

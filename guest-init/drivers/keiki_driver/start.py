@@ -18,20 +18,22 @@ import types
 from contextlib import suppress
 from typing import Any, Callable
 
-from . import ballast, errors, immortal, leaving, reseed
-from .channel import REQUEST_HEADER, RESEED, SCRIPT, Channel
+from . import ballast, display, errors, figures, immortal, imports, leaving, reseed, rich, shell
+from .barrier import Barrier
+from .channel import REQUEST_HEADER, RESEED, SCRIPT, STDIN, Channel
 from .runner import Runner
 from .surroundings import Surroundings
 
 _CHANNEL_DESCRIPTOR = 3
-_RESEED_SIGNAL = 63
+_BARRIER_DESCRIPTOR = 4
 _MADV_POPULATE_READ = 22
 
 _REHEARSALS = 12
+_REHEARSAL_ANSWER_BYTES = 96 << 10
 _THROWAWAY_CELLS = (
     (RESEED, b"len([1, 'a']) + 0.5"),
     (0, b"import sys; sys.maxsize"),
-    (0, b"x = {}"),
+    (STDIN, b"x = {}"),
     (0, b"def f(n):\n    return [i for i in range(n)]\nprint(end='')\nf(2)\n"),
     (0, b"for x in 'ab':\n    x.upper()"),
     (SCRIPT, b"pass\n"),
@@ -44,13 +46,16 @@ def main() -> None:
     directory, rehearsal = map(os.fsencode, sys.argv[2:4])
     sys.argv = [""]
     del sys.path[0]
-    os.set_inheritable(_CHANNEL_DESCRIPTOR, False)
+    for descriptor in _CHANNEL_DESCRIPTOR, _BARRIER_DESCRIPTOR:
+        os.set_inheritable(descriptor, False)
     channel = Channel(socket.socket(fileno=_CHANNEL_DESCRIPTOR))
+    _furnish(channel)
     namespace = _new_main()
     for module in modules:
         _preload(module, namespace)
+    rich.learn_plain_types()
 
-    signal.signal(_RESEED_SIGNAL, lambda _number, _frame: reseed.reseed())
+    signal.signal(signal.SIGPWR, reseed.on_signal)
     surroundings, first_reseed = Surroundings(directory), reseed.FirstReseed()
     if warmth == "warm":
         _map_libraries()
@@ -70,6 +75,16 @@ def main() -> None:
     with suppress(EOFError):
         while True:
             runner.serve_one()
+
+
+def _furnish(channel: Channel) -> None:
+    """Adds what a notebook has. It comes before the preloads, which may keep `sys.stderr`."""
+    os.register_at_fork(after_in_child=lambda: setattr(channel, "is_open", False))
+    barrier = Barrier(_BARRIER_DESCRIPTOR, channel)
+    barrier.order_stderr()
+    imports.install()
+    figures.install(display.install(channel, barrier))
+    shell.install(barrier)
 
 
 def _new_main() -> dict[str, Any]:
@@ -99,9 +114,9 @@ def _rehearse(
         for flags, code in (*cells * _REHEARSALS, (0, b"")):
             env = b"KEIKI_REHEARSAL=1\0" if flags & RESEED else b""
             header = REQUEST_HEADER.pack(flags, 0, len(directory), len(env), 0, len(code))
-            socket.send_fds(ours, [header + directory + env + code], [0] if env else [])
+            ours.sendall(header + directory + env + code)
             runner.serve_one()
-            ours.recv(4096)
+            ours.recv(_REHEARSAL_ANSWER_BYTES)
             leaving.flush_files()
     linecache.clearcache()
 

@@ -9,9 +9,11 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import Any
+from contextlib import suppress
+from typing import Any, Callable
 
-from .channel import Request
+from . import imports
+from .channel import STDIN, Request
 
 
 class Surroundings:
@@ -21,17 +23,18 @@ class Surroundings:
         self._directory = directory
         self._env = b""
         self._replaced: dict[bytes, bytes | None] = {}
-        self._null = os.dup(0)
-        self._no_input = sys.stdin
+        self._input_pipe = os.dup(0)
+        self._stdin = sys.stdin
+        self._forget_c_input: Callable[[], None] | None = None
         self._script_folder: list[str] | None = None
         self._python_path: list[str] = []
 
     def enter(self, request: Request) -> None:
         """Prepares for a cell. Raises OSError if its directory cannot be entered."""
-        if request.stdin is not None:
-            os.dup2(request.stdin, 0)
-            os.close(request.stdin)
-            self._open_stdin()
+        if request.flags & STDIN:
+            os.dup2(self._input_pipe, 0)
+            os.set_blocking(0, True)
+            self._forget_input()
         if request.directory != self._directory:
             os.chdir(request.directory)
             self._directory = request.directory
@@ -39,22 +42,25 @@ class Surroundings:
             self._lay_env(request.env)
 
     def leave(self, request: Request) -> None:
-        """Takes a cell's input away, along with whatever was read ahead from it."""
-        if request.stdin is not None:
-            os.dup2(self._null, 0)
-            sys.stdin = sys.__stdin__ = self._no_input  # type: ignore[misc,assignment]
+        """Drops whatever was read ahead from a cell's input, and reopens what the cell closed."""
+        try:
+            os.get_inheritable(0)
+        except OSError:
+            os.dup2(self._input_pipe, 0)
         # The exit() builtin closes sys.stdin.
-        if self._no_input.closed:
-            self._open_stdin()
-            self._no_input = sys.stdin
+        try:
+            if not request.flags & STDIN and not self._stdin.closed:
+                return
+        except ValueError:  # It has been detached from its buffer.
+            pass
+        self._forget_input()
 
     def pose_as_script(self, name: str, args: bytes, namespace: dict[str, Any]) -> None:
         """Sets what `python name args` would."""
         self.pose_as_notebook(namespace)
-        namespace["__file__"] = name
+        namespace["__file__"] = name if name.startswith("<") else os.path.abspath(name)
         sys.argv = [name, *map(os.fsdecode, args.split(b"\0")[:-1])]
-        folder = os.path.dirname(name)
-        self._script_folder = [os.path.abspath(folder)] if folder else []
+        self._script_folder = [os.path.dirname(os.path.realpath(name))]
         sys.path[:0] = self._script_folder
 
     def pose_as_notebook(self, namespace: dict[str, Any]) -> None:
@@ -66,10 +72,13 @@ class Surroundings:
         _remove_from_path(self._script_folder)
         self._script_folder = None
 
-    def _open_stdin(self) -> None:
-        encoding, errors = self._no_input.encoding, self._no_input.errors
-        stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
-        sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
+    def _forget_input(self) -> None:
+        encoding, errors = self._stdin.encoding, self._stdin.errors
+        self._stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
+        sys.stdin = sys.__stdin__ = self._stdin  # type: ignore[misc]
+        if self._forget_c_input is None:
+            self._forget_c_input = _find_c_input()
+        self._forget_c_input()
 
     def _lay_env(self, env: bytes) -> None:
         environ = os.environb
@@ -96,6 +105,22 @@ class Surroundings:
         folders = os.environ["PYTHONPATH"] if b"PYTHONPATH" in self._replaced else ""
         self._python_path = [os.path.abspath(it) for it in folders.split(":") if it]
         sys.path[1:1] = self._python_path
+
+
+def _find_c_input() -> Callable[[], None]:
+    """What empties the C library's `stdin`, which also remembers an end of file."""
+    with suppress(AttributeError, ImportError, OSError, ValueError):
+        ctypes = imports.standard("ctypes")
+        library = ctypes.CDLL(None)
+        stream = ctypes.c_void_p.in_dll(library, "stdin")
+        purge, clear = library["__fpurge"], library["clearerr_unlocked"]
+
+        def forget() -> None:
+            purge(stream)
+            clear(stream)
+
+        return forget
+    return lambda: None
 
 
 def _remove_from_path(folders: list[str]) -> None:

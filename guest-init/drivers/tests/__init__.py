@@ -1,1 +1,1 @@
-"""Tests of the Python driver. Run `python3 -m unittest discover` in the folder above."""
+"""Tests of the drivers. `scripts/test.sh` runs them."""

@@ -6,7 +6,7 @@ import gzip
 import signal
 import unittest
 
-from keiki_driver.channel import LAST, RESEED, SCRIPT, STALE_INTERRUPT
+from keiki_driver.channel import COPIED, LAST, RESEED, SCRIPT, STALE_INTERRUPT
 
 from .session import Session
 
@@ -57,10 +57,7 @@ class NotebookTest(unittest.TestCase):
         self.assertEqual(self.python.run("sys.stdin.read()").value, "''")
 
     def test_an_interrupt_ends_only_the_cell(self) -> None:
-        self.python.send("import os\nos.write(1, b'go')\nwhile True: pass")
-        self.python.await_output()
-        self.python.process.send_signal(signal.SIGINT)
-        answer = self.python.answer()
+        answer = self.python.interrupt("import os\nos.write(1, b'go')\nwhile True: pass")
         self.assertEqual((answer.code, answer.results[0]["name"]), (130, "KeyboardInterrupt"))
         self.assertNotIn("keiki_driver", answer.stderr)
         self.assertEqual(self.python.run("os.sep").value, "'/'")
@@ -161,9 +158,18 @@ class StartTest(unittest.TestCase):
         draw = "random.random(), next(tempfile._get_candidate_names())"
         rewind = "random.seed(1); tempfile._get_candidate_names().rng.seed(1)"
         seen = []
-        for flags, number in (0, 0), (0, 0), (RESEED, 0), (0, 63):
+        for flags, number in (
+            (0, 0),
+            (0, 0),
+            (RESEED, 0),
+            (0, signal.SIGPWR),
+            (COPIED, 0),
+            (COPIED, 0),
+        ):
             python.run(rewind)
             python.process.send_signal(number)
             seen.append(eval(python.run(draw, flags).value or ""))
         self.assertEqual(seen[0], seen[1])
-        self.assertEqual([len(set(draws)) for draws in zip(*seen)], [3, 3])
+        self.assertEqual([len(set(draws)) for draws in zip(*seen)], [4, 4])
+        # The signal had come, so the first COPIED left the user's seed alone.
+        self.assertEqual(seen[0], seen[4])
