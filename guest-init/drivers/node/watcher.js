@@ -13,6 +13,8 @@ const HOOK = '$keikiBreakIn';
 const SLOT = { TAKEN: 0, VERDICT: 1 };
 const VERDICT = { NONE: 0, CARRY_ON: 1, TERMINATE: 2 };
 
+/** @type {string} */
+const INTERNALS = 'internal/test/binding';
 const SIGINT = 2;
 const RETRY_MILLISECONDS = 20;
 
@@ -36,7 +38,7 @@ function pursue(signal) {
 
 if (parentPort) {
   // `process.on` gives a worker no signals, so this one is started with Node's internals exposed.
-  const { Signal } = module.require('internal/test/binding').internalBinding('signal_wrap');
+  const { Signal } = require(INTERNALS).internalBinding('signal_wrap');
   const handle = new Signal();
   let heard = 0;
   handle.onsignal = () => pursue(++heard);
