@@ -1,7 +1,7 @@
 //! From an initramfs that holds only this program to a root that ordinary software can run in.
 
 pub(crate) mod free_pages;
-mod places;
+pub(crate) mod places;
 
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
@@ -135,9 +135,9 @@ pub(crate) fn boot() -> Result<OwnedFd, Fatal> {
     places::make_directories(root).or_fatal("make /tmp and /run")?;
     if !options.is_build {
         mount_workspace(options.workspace)?;
-        // This fails if /etc leads to somewhere that takes no files, and jobs can run even so.
-        let _ = places::make_hosts(root);
     }
+    // This fails if /etc leads to somewhere that takes no files, and jobs can run even so.
+    let _ = places::make_hosts(root);
     free_pages::keep_few_at_hand();
 
     system::sethostname(b"keiki").or_fatal("set the host name")?;

@@ -14,6 +14,7 @@ use crate::error::{classed_failure, failure};
 use crate::sys::spawn::{Plan, Step, spawn};
 
 const DEFAULT_PATH: &[u8] = b"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_TERM: &[u8] = b"TERM=xterm-256color";
 
 /// A program that is ready to start.
 pub(crate) struct Command {
@@ -21,6 +22,7 @@ pub(crate) struct Command {
     argv: Vec<CString>,
     env: Vec<CString>,
     directory: CString,
+    has_terminal: bool,
     pub(crate) credentials: Credentials,
 }
 
@@ -41,6 +43,7 @@ impl Command {
             format!("HOME={}", account.home).into(),
         ];
         defaults.extend(identity.map(<[u8]>::to_vec));
+        defaults.extend(exec.terminal.map(|_| DEFAULT_TERM.to_vec()));
         if let Some(name) = account.name {
             defaults.extend([
                 format!("USER={name}").into(),
@@ -54,6 +57,7 @@ impl Command {
             argv: c_strings(&exec.argv)?,
             env: c_strings(&env)?,
             directory: c_string(&working_directory(&exec.directory))?,
+            has_terminal: exec.terminal.is_some(),
             credentials: account.credentials,
         })
     }
@@ -69,6 +73,7 @@ impl Command {
             argv,
             env,
             directory,
+            has_terminal,
             credentials,
         } = self;
         spawn(&Plan {
@@ -78,6 +83,7 @@ impl Command {
             directory,
             credentials,
             descriptors,
+            has_terminal: *has_terminal,
             cgroup,
         })
         .map_err(|(step, error)| self.explain(step, &error))

@@ -1,63 +1,45 @@
-//! A running Python with the driver of `drivers/keiki_driver` in it, and the socket to that.
+//! A running interpreter with one of the `drivers/` in it, and the means to talk to that.
 //!
-//! A cell goes down the socket as six little-endian 32-bit words (flags, then the lengths of the
+//! A cell goes down descriptor 3 as six little-endian 32-bit words (flags, then the lengths of the
 //! five fields) and the fields: file name, directory, environment, arguments, code. Each entry of
-//! a list ends in NUL. A cell's input pipe rides on the first bytes. The driver answers in the
-//! public protocol's frames: any `Results`, then `Exit` or `Failed`. Its first `Exit` means warm.
+//! a list ends in NUL. The driver answers in the public protocol's frames: any `Results`, then
+//! `Exit` or `Failed`. Its first `Exit` means warm.
+//!
+//! Descriptor 0 is one pipe for good, which has a writer only while a cell has input. Descriptor 4
+//! is the barrier: each byte written to it is answered once all earlier output has been sent on.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::mem::{MaybeUninit, take};
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Instant;
 
 use keiki_protocol::{
-    Cell, CellMode, Decoder, Event, Exec, Exit, Failure, Reason, StartInterpreter,
+    Cell, CellMode, Decoder, Event, Exec, Exit, Failure, INTERRUPT_TIME, Reason, StartInterpreter,
+    WINDOW_BYTES,
 };
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::fs::{Mode, OFlags};
 
 use crate::account::{Account, Credentials};
 use crate::command::{Command, working_directory};
 use crate::error::{Context, failure};
 use crate::guest::Guest;
+use crate::input::Input;
 use crate::job::{Job, Output};
 use crate::outbox::Outbox;
 use crate::poller::{Poller, Received};
-use crate::process::{Inputs, Process};
-use crate::sys;
+use crate::process::{Pipe, Process, Streams};
+use crate::{sources, sys};
 
-const PACKAGE: &str = "/run/keiki/keiki_driver";
-
-macro_rules! sources {
-    ($($name:literal),*) => {
-        [$(($name, include_str!(concat!("../drivers/keiki_driver/", $name)))),*]
-    };
-}
-
-const SOURCES: &[(&str, &str)] = &sources![
-    "__init__.py",
-    "ballast.py",
-    "channel.py",
-    "compiler.py",
-    "errors.py",
-    "immortal.py",
-    "leaving.py",
-    "reseed.py",
-    "runner.py",
-    "start.py",
-    "surroundings.py"
-];
-
-/// Keeps the working directory off the path until the driver has imported what it needs.
-const BOOTSTRAP: &str = "import sys; sys.path[:] = ['/run/keiki', *filter(None, sys.path)]; from keiki_driver.start import main; main()";
-
-/// Asks a driver that may be running user code to reseed at once. It is `SIGRTMAX - 1`.
-const RESEED_SIGNAL: i32 = 63;
+/// Asks a driver that may be running user code to reseed at once.
+const RESEED_SIGNAL: i32 = libc::SIGPWR;
 
 /// A request's flags, as in `channel.py`.
 const SCRIPT: u32 = 1;
 const LAST: u32 = 2;
 const RESEED: u32 = 4;
 const STALE_INTERRUPT: u32 = 8;
+const STDIN: u32 = 16;
+const COPIED: u32 = 32;
 
 /// The code of a cell that took a SIGINT as KeyboardInterrupt.
 const INTERRUPTED: u32 = 130;
@@ -92,25 +74,34 @@ pub(crate) struct Driver {
     stage: Stage,
     /// The flags that the next cell must carry.
     owed_flags: u32,
+    /// Init's own way to read the driver's input, and whether a cell may have left some there.
+    stdin: OwnedFd,
+    has_leftovers: bool,
+    barrier: OwnedFd,
+    /// How many bytes of it are yet to be answered.
+    barriers: usize,
+    /// Whether the cell has been interrupted for running out of time.
+    is_overdue: bool,
 }
 
 impl Driver {
     pub(crate) fn start(
         recipe: &StartInterpreter,
-        user: &str,
+        user: String,
         warmth: Warmth,
         guest: &mut Guest,
     ) -> Result<Self, Failure> {
         if recipe.argv.is_empty() {
             return Err(failure("the interpreter's command is empty"));
         }
-        install().or_fail(format_args!("write {PACKAGE}"))?;
         let mut argv = recipe.argv.clone();
+        let options = sources::install(recipe.language()).or_fail("write the driver's files")?;
+        argv.extend(options.iter().copied().map(Vec::from));
         let warmth = match warmth {
             Warmth::Warm => "warm",
             Warmth::Cold => "cold",
         };
-        argv.extend(["-u", "-c", BOOTSTRAP, warmth].map(Vec::from));
+        argv.push(warmth.into());
         argv.push(working_directory(&recipe.directory).into_owned());
         argv.push(recipe.rehearsal.clone().into());
         argv.extend(
@@ -125,23 +116,31 @@ impl Driver {
             directory: recipe.directory.clone(),
             ..Exec::default()
         };
-        let command = Command::new(&exec, Account::find(user)?, guest.identity())?;
+        let command = Command::new(&exec, Account::find(&user)?, guest.identity())?;
 
-        let (channel, theirs) =
-            socket_pair(&mut guest.poller).or_fail("make a Unix socket (CONFIG_UNIX)")?;
-        let inputs = Inputs {
-            stdin: None,
-            channel: Some(theirs.as_fd()),
-        };
+        let mut socket =
+            || socket_pair(&mut guest.poller).or_fail("make a Unix socket (CONFIG_UNIX)");
+        let ((channel, their_channel), (barrier, their_barrier)) = (socket()?, socket()?);
+        let their_stdin = Pipe::to_job(&mut guest.poller)
+            .or_fail("make a pipe")?
+            .theirs;
+        let stdin = reopen(&their_stdin, OFlags::RDONLY).or_fail("open a pipe")?;
+        let sockets = [their_channel.as_fd(), their_barrier.as_fd()];
+        let streams = Streams::Pipes(Some(their_stdin.as_fd()), &sockets);
         Ok(Self {
-            process: Process::start(&command, &inputs, &recipe.limits.unwrap_or_default(), guest)?,
-            user: user.to_owned(),
+            process: Process::start(&command, streams, &recipe.limits.unwrap_or_default(), guest)?,
+            user,
             credentials: command.credentials,
             channel,
             outbox: Outbox::default(),
             decoder: Decoder::new(),
             stage: Stage::Starting,
             owed_flags: 0,
+            stdin,
+            has_leftovers: false,
+            barrier,
+            barriers: 0,
+            is_overdue: false,
         })
     }
 
@@ -152,6 +151,11 @@ impl Driver {
     /// Whether it is idle and holds no user code that could run behind init's back.
     pub(crate) fn is_pristine(&self) -> bool {
         self.stage == Stage::Pristine
+    }
+
+    /// Whether it has died with a user's variables, which were still wanted.
+    pub(crate) fn has_crashed(&self) -> bool {
+        self.stage == Stage::Used && !self.process.is_alive()
     }
 
     /// Whether it can run a cell for `user`.
@@ -172,6 +176,7 @@ impl Driver {
         match self.stage {
             Stage::Starting | Stage::Pristine => self.owed_flags |= RESEED,
             Stage::Used | Stage::Spent if is_copy && self.process.is_alive() => {
+                self.owed_flags |= COPIED;
                 // If it has just died, there is nothing to reseed.
                 let _ = sys::signal_main_thread(self.process.pid, RESEED_SIGNAL);
             }
@@ -191,45 +196,113 @@ impl Driver {
     pub(crate) fn run(
         &mut self,
         cell: &Cell,
-        stdin: Option<&OwnedFd>,
+        input: &mut Input,
         guest: &mut Guest,
     ) -> Result<(), Failure> {
+        if std::mem::replace(&mut self.has_leftovers, cell.stdin) {
+            // One read empties a pipe of any usual size.
+            let _ = rustix::io::read(&self.stdin, &mut *guest.scratch);
+        }
+        if cell.stdin {
+            let pipe = reopen(&self.stdin, OFlags::WRONLY).or_fail("open a pipe")?;
+            guest.poller.watch(&pipe).or_fail("watch a pipe")?;
+            input.connect(pipe);
+        }
         self.process.limit(&cell.limits.unwrap_or_default())?;
-        let script = if cell.mode() == CellMode::Script {
-            SCRIPT
-        } else {
-            0
-        };
-        let flags = take(&mut self.owed_flags) | script | if cell.last { LAST } else { 0 };
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        let flags = take(&mut self.owed_flags)
+            | flag(SCRIPT, cell.mode() == CellMode::Script)
+            | flag(LAST, cell.last)
+            | flag(STDIN, cell.stdin);
         encode(cell, flags, guest.identity(), self.outbox.backlog.tail());
         self.stage = if cell.last { Stage::Spent } else { Stage::Used };
-        let passed = stdin.map_or(Ok(()), |stdin| self.pass(stdin));
-        if passed
-            .and_then(|()| self.outbox.flush(&self.channel, &mut guest.poller))
-            .is_err()
-        {
+        if self.outbox.flush(&self.channel, &mut guest.poller).is_err() {
             self.process.kill(Reason::Signal);
         }
         Ok(())
+    }
+
+    /// As [`Process::check`], but a cell whose variables are still wanted is first interrupted.
+    pub(crate) fn check(&mut self) -> Option<Exit> {
+        let is_due = (self.process.deadline).is_some_and(|it| it <= Instant::now());
+        if is_due && self.stage == Stage::Used && !self.is_overdue {
+            self.is_overdue = true;
+            self.process.deadline = Some(Instant::now() + INTERRUPT_TIME);
+            self.signal(libc::SIGINT);
+        }
+        // Asking the process again could find the deadline passed, a moment after this did not.
+        let may_end = is_due || !self.process.is_alive();
+        let exit = may_end.then(|| self.process.check())??;
+        Some(self.judge(exit))
+    }
+
+    fn judge(&self, mut exit: Exit) -> Exit {
+        if self.is_overdue {
+            exit.set_reason(Reason::Timeout);
+        }
+        exit
     }
 
     /// Takes in what the driver has said. Returns its answer to the start or the cell, once whole.
     pub(crate) fn listen(
         &mut self,
         job: &mut Job,
-        poller: &mut Poller,
+        guest: &mut Guest,
     ) -> Option<Result<Exit, Failure>> {
         // A driver that has gone is noticed when it is reaped.
-        let _ = self.outbox.flush(&self.channel, poller);
+        let _ = self.outbox.flush(&self.channel, &mut guest.poller);
+        let (mut answer, mut has_results) = (None, false);
+        if job.held_bytes() < WINDOW_BYTES as usize {
+            answer = self.receive(&mut guest.poller, |data| {
+                has_results = true;
+                job.hold(Output::Results, data);
+            });
+        }
+        if self.take_barriers(&mut guest.poller) || (has_results && answer.is_none()) {
+            self.process.collect_output(job, guest);
+        }
+        // One that has been interrupted must not be killed for waiting on a slow reader.
+        if job.held_bytes() == 0 || (self.is_overdue && job.held_bytes() < WINDOW_BYTES as usize) {
+            self.lift_barriers(&guest.poller);
+        }
+
+        let answer = answer?;
+        self.process.deadline = None;
+        match (self.stage, &answer) {
+            (Stage::Starting, _) => self.stage = Stage::Pristine,
+            (Stage::Spent, Err(_)) => self.stage = Stage::Used,
+            (_, Ok(exit)) if exit.code == INTERRUPTED => self.owed_flags &= !STALE_INTERRUPT,
+            _ => {}
+        }
+        let answer = answer.map(|exit| self.judge(exit));
+        self.is_overdue = false;
+        Some(answer)
+    }
+
+    /// Throws away what its threads and timers say between cells.
+    pub(crate) fn ignore(&mut self, guest: &mut Guest) {
+        self.process.discard_output(guest);
+        self.receive(&mut guest.poller, |_| {});
+        self.take_barriers(&mut guest.poller);
+        self.lift_barriers(&guest.poller);
+    }
+
+    fn receive(
+        &mut self,
+        poller: &mut Poller,
+        mut keep: impl FnMut(&[u8]),
+    ) -> Option<Result<Exit, Failure>> {
         if poller.fill(&self.channel, &mut self.decoder) != Received::Some(()) {
             return None;
         }
-        let answer = loop {
+        let mut answer = None;
+        loop {
             match self.decoder.next_event() {
-                Ok(None) => return None,
-                Ok(Some(Event::Results(_, data))) => job.hold(Output::Results, data),
-                Ok(Some(Event::Exit(_, exit))) => break Ok(exit),
-                Ok(Some(Event::Failed(_, refusal))) => break Err(failure(refusal.message)),
+                Ok(None) => return answer,
+                Ok(Some(Event::Results(_, data))) if answer.is_none() => keep(data),
+                Ok(Some(Event::Results(..))) => {}
+                Ok(Some(Event::Exit(_, exit))) => answer = Some(Ok(exit)),
+                Ok(Some(Event::Failed(_, refusal))) => answer = Some(Err(failure(refusal.message))),
                 Ok(Some(_)) | Err(_) => {
                     // User code has written to the socket, and nothing more on it can be trusted.
                     self.decoder = Decoder::new();
@@ -237,40 +310,34 @@ impl Driver {
                     return None;
                 }
             }
-        };
-        self.process.deadline = None;
-        match (self.stage, &answer) {
-            (Stage::Starting, _) => self.stage = Stage::Pristine,
-            (Stage::Spent, Err(_)) => self.stage = Stage::Used,
-            (
-                _,
-                Ok(Exit {
-                    code: INTERRUPTED, ..
-                }),
-            ) => self.owed_flags &= !STALE_INTERRUPT,
-            _ => {}
         }
-        Some(answer)
     }
 
-    /// Sends the start of the queued cell with `stdin` attached. The socket is empty, so it fits.
-    fn pass(&mut self, stdin: &OwnedFd) -> io::Result<()> {
-        let descriptors = [stdin.as_fd()];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        let data = [IoSlice::new(self.outbox.backlog.pending())];
-        let sent = sendmsg(&self.channel, &data, &mut control, SendFlags::NOSIGNAL)?;
-        self.outbox.backlog.consume(sent);
-        Ok(())
+    /// Whether there is a new one.
+    fn take_barriers(&mut self, poller: &mut Poller) -> bool {
+        let mut buffer = [MaybeUninit::uninit(); 16];
+        let Received::Some(bytes) = poller.read(&self.barrier, &mut buffer) else {
+            return false;
+        };
+        self.barriers += bytes.len();
+        true
+    }
+
+    fn lift_barriers(&mut self, poller: &Poller) {
+        if self.barriers > 0 && !poller.has_input(&self.channel) {
+            let _ = rustix::io::write(&self.barrier, &vec![0; take(&mut self.barriers)]);
+        }
     }
 }
 
-fn install() -> io::Result<()> {
-    std::fs::create_dir_all(PACKAGE)?;
-    SOURCES
-        .iter()
-        .try_for_each(|(name, source)| std::fs::write(Path::new(PACKAGE).join(name), source))
+/// Another end of the same pipe, which never blocks.
+fn reopen(pipe: &OwnedFd, access: OFlags) -> rustix::io::Result<OwnedFd> {
+    let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open(
+        format!("/proc/self/fd/{}", pipe.as_raw_fd()),
+        flags,
+        Mode::empty(),
+    )
 }
 
 fn socket_pair(poller: &mut Poller) -> io::Result<(OwnedFd, OwnedFd)> {

@@ -25,22 +25,25 @@ pub(crate) struct Guest {
     pub(crate) scratch: Box<[MaybeUninit<u8>]>,
     /// Pipes that outlived their job. Background processes must neither block nor die on them.
     pub(crate) abandoned: Vec<OwnedFd>,
+    /// The upper directory of the root's overlay.
+    pub(crate) changes: OwnedFd,
     null: File,
     random: File,
     identity: Vec<u8>,
 }
 
 impl Guest {
-    pub(crate) fn new() -> Result<Self, Fatal> {
+    pub(crate) fn new(changes: OwnedFd) -> Result<Self, Fatal> {
         Ok(Self {
-            // Being first, it takes descriptor 3, which must not be one that is handed to a job.
+            // Being first, these take descriptors 3 and 4, which must not be handed to a job.
             poller: Poller::new().or_lacks("make an epoll", "CONFIG_EPOLL")?,
+            random: File::open("/dev/urandom").or_fatal("open /dev/urandom")?,
+            changes,
             cgroups: Cgroups::new(),
             workspace: Workspace::new(),
             scratch: Box::new_uninit_slice(MAX_DATA_BYTES),
             abandoned: Vec::new(),
             null: File::open("/dev/null").or_fatal("open /dev/null")?,
-            random: File::open("/dev/urandom").or_fatal("open /dev/urandom")?,
             identity: Vec::new(),
         })
     }

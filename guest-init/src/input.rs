@@ -1,6 +1,7 @@
 //! A job's standard input, from the host's frames to a pipe.
 
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use keiki_protocol::{Failure, WINDOW_BYTES};
 
@@ -8,11 +9,15 @@ use crate::error::{Context, failure};
 use crate::outbox::Outbox;
 use crate::poller::Poller;
 use crate::process::Pipe;
+use crate::terminal;
 
 const WINDOW: usize = WINDOW_BYTES as usize;
 
 /// Credit is returned in steps of at least this, so that short input costs no frame.
 const CREDIT_STEP_BYTES: usize = WINDOW / 4;
+
+const END_OF_FILE_KEY: u8 = 4;
+const KEY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// With no pipe, input is dropped but still credited, so that the host never waits in vain.
 #[derive(Default)]
@@ -22,6 +27,12 @@ pub(crate) struct Input {
     /// What this connection has sent and not had credit back for.
     uncredited: usize,
     is_ended: bool,
+    /// Whether to keep what arrives before there is a pipe.
+    is_expected: bool,
+    is_terminal: bool,
+    /// A terminal cannot be half closed, so its end is typed. A program that changes modes loses
+    /// that key, so it is typed again at this time, if all has been read by then.
+    pub(crate) next_key: Option<Instant>,
 }
 
 impl Input {
@@ -32,12 +43,25 @@ impl Input {
         Ok(theirs)
     }
 
+    pub(crate) fn open_terminal(&mut self, master: OwnedFd) {
+        (self.pipe, self.is_terminal) = (Some(master), true);
+    }
+
+    /// Keeps the input until [`Self::connect`] says where it goes.
+    pub(crate) fn expect(&mut self) {
+        self.is_expected = true;
+    }
+
+    pub(crate) fn connect(&mut self, pipe: OwnedFd) {
+        (self.pipe, self.is_expected) = (Some(pipe), false);
+    }
+
     pub(crate) fn push(&mut self, data: &[u8]) -> Result<(), Failure> {
         if self.uncredited + data.len() > WINDOW {
             return Err(failure("the input exceeds its credit"));
         }
         self.uncredited += data.len();
-        if self.pipe.is_some() && !self.is_ended {
+        if (self.pipe.is_some() || self.is_expected) && !self.is_ended {
             self.outbox.backlog.tail().extend_from_slice(data);
         }
         Ok(())
@@ -45,6 +69,7 @@ impl Input {
 
     pub(crate) fn end(&mut self) {
         self.is_ended = true;
+        self.next_key = (self.is_terminal && self.pipe.is_some()).then(Instant::now);
     }
 
     /// A host that takes the job over starts with a full window.
@@ -55,9 +80,15 @@ impl Input {
     /// Gives the job as much as it will take.
     pub(crate) fn feed(&mut self, poller: &mut Poller) {
         let Some(pipe) = &self.pipe else { return };
+        if self.next_key.is_some_and(|it| it <= Instant::now()) {
+            self.next_key = Some(Instant::now() + KEY_INTERVAL);
+            if self.outbox.backlog.pending().is_empty() && terminal::is_drained(pipe) {
+                self.outbox.backlog.tail().push(END_OF_FILE_KEY);
+            }
+        }
         let is_unwanted = self.outbox.flush(pipe, poller).is_err();
-        if is_unwanted || (self.is_ended && !self.outbox.is_blocked()) {
-            self.pipe = None;
+        if is_unwanted || (self.is_ended && !self.is_terminal && !self.outbox.is_blocked()) {
+            (self.pipe, self.next_key) = (None, None);
             self.outbox = Outbox::default();
         }
     }

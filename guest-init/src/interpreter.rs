@@ -1,11 +1,9 @@
-//! Runs cells one at a time, in order, and starts Python again whenever the next one needs it.
+//! Runs one context's cells in order, and starts its driver again whenever the next one needs it.
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
 
 use keiki_protocol::{Cell, Exit, Failure, JobId, Reason, StartInterpreter};
 
-use crate::command::{check_environment, check_text};
 use crate::connection::Connection;
 use crate::driver::{Driver, Warmth};
 use crate::error::failure;
@@ -24,34 +22,45 @@ const CANCELLING_SIGNALS: [i32; 5] = [
 /// Work for the interpreter.
 pub(crate) enum Task {
     Start(StartInterpreter),
-    Cell { cell: Cell, stdin: Option<OwnedFd> },
+    Cell(Cell),
 }
 
-impl Task {
-    /// Checks what the driver takes on trust.
-    pub(crate) fn cell(cell: Cell, stdin: Option<OwnedFd>) -> Result<Self, Failure> {
-        check_environment(&cell.env)?;
-        for text in [&cell.file_name, &cell.directory]
-            .into_iter()
-            .chain(&cell.args)
-        {
-            check_text(text)?;
-        }
-        Ok(Self::Cell { cell, stdin })
-    }
-}
-
-#[derive(Default)]
 pub(crate) struct Interpreter {
-    recipe: Option<StartInterpreter>,
+    pub(crate) recipe: StartInterpreter,
     pub(crate) driver: Option<Driver>,
     /// The job to which the driver's output and its next answer belong.
     current: Option<JobId>,
-    /// A cell that is current only because Python is starting for it stays at the front.
+    /// A cell that is current only because the driver is starting for it stays at the front.
     queue: VecDeque<(JobId, Task)>,
+    /// Whether the driver has died between cells, which the next is to report.
+    has_died_idle: bool,
 }
 
 impl Interpreter {
+    pub(crate) fn new(recipe: StartInterpreter) -> Self {
+        Self {
+            recipe,
+            driver: None,
+            current: None,
+            queue: VecDeque::new(),
+            has_died_idle: false,
+        }
+    }
+
+    /// Kills the driver, and ends the jobs that were running or waiting.
+    pub(crate) fn end(&mut self, jobs: &mut Jobs, guest: &mut Guest) {
+        self.dismiss(guest);
+        self.has_died_idle = false;
+        for id in (self.queue.drain(..).map(|it| it.0)).chain(self.current.take()) {
+            if let Some(job) = jobs.get_mut(&id) {
+                job.finish(Ok(Exit {
+                    interpreter_ended: true,
+                    ..signalled(libc::SIGKILL)
+                }));
+            }
+        }
+    }
+
     pub(crate) fn submit(&mut self, id: JobId, task: Task) {
         self.queue.push_back((id, task));
     }
@@ -64,11 +73,7 @@ impl Interpreter {
                 _ => driver.signal(signal),
             }
         } else if CANCELLING_SIGNALS.contains(&signal) && self.withdraw(id) {
-            job.finish(Ok(Exit {
-                reason: Reason::Signal.into(),
-                code: 0,
-                signal: signal.cast_unsigned(),
-            }));
+            job.finish(Ok(signalled(signal)));
         }
     }
 
@@ -86,10 +91,12 @@ impl Interpreter {
         while self.current.is_none()
             && let Some((id, task)) = self.queue.pop_front()
         {
-            match (self.begin(id, task, guest), jobs.get_mut(&id)) {
-                (Ok(()), _) => self.current = Some(id),
-                (Err(failure), Some(job)) => job.finish(Err(failure)),
-                (Err(_), None) => {}
+            let Some(job) = jobs.get_mut(&id) else {
+                continue;
+            };
+            match self.begin(id, task, job, guest) {
+                Ok(()) => self.current = Some(id),
+                Err(failure) => job.finish(Err(failure)),
             }
         }
     }
@@ -104,12 +111,10 @@ impl Interpreter {
         let Some(driver) = &mut self.driver else {
             return;
         };
-        if let Some(host) = host {
-            driver.process.forward_output(job, host, guest);
-        }
+        driver.process.forward_output(job, host, guest);
         let was_starting = driver.is_starting();
-        let answer = driver.listen(job, &mut guest.poller);
-        let death = driver.process.check();
+        let answer = driver.listen(job, guest);
+        let death = driver.check();
         let end = match (answer, death) {
             (Some(_), None)
                 if was_starting && self.queue.front().is_some_and(|(next, _)| *next == id) =>
@@ -118,14 +123,20 @@ impl Interpreter {
                 return;
             }
             (_, Some(exit)) if was_starting && exit.status() == 0 => Err(failure(
-                "the interpreter exited before it was ready; is it Python 3.9 or later?",
+                "the interpreter exited before it was ready; keiki needs Python 3.9 or Node.js 18, or later",
             )),
-            (_, Some(exit)) => Ok(exit),
+            (_, Some(exit)) => Ok(Exit {
+                interpreter_ended: true,
+                ..exit
+            }),
             (Some(answer), None) => answer,
             (None, None) => return,
         };
         driver.process.collect_output(job, guest);
-        job.finish(end);
+        job.finish(end.map(|exit| Exit {
+            interpreter_restarted: std::mem::take(&mut self.has_died_idle),
+            ..exit
+        }));
         self.current = None;
         self.withdraw(id);
         self.bury(guest);
@@ -133,39 +144,51 @@ impl Interpreter {
 
     fn idle(&mut self, guest: &mut Guest) {
         if let Some(driver) = &mut self.driver {
-            driver.process.discard_output(guest);
+            driver.ignore(guest);
+            self.has_died_idle |= driver.has_crashed();
         }
         self.bury(guest);
     }
 
-    fn begin(&mut self, id: JobId, task: Task, guest: &mut Guest) -> Result<(), Failure> {
+    fn begin(
+        &mut self,
+        id: JobId,
+        task: Task,
+        job: &mut Job,
+        guest: &mut Guest,
+    ) -> Result<(), Failure> {
         let (user, warmth) = match &task {
             Task::Start(recipe) => {
-                self.recipe = Some(recipe.clone());
+                self.recipe.clone_from(recipe);
                 ("", Warmth::Warm)
             }
-            Task::Cell { cell, .. } => (cell.user.as_str(), Warmth::Cold),
+            Task::Cell(cell) => (cell.user.as_str(), Warmth::Cold),
         };
-        let recipe = self
-            .recipe
-            .as_ref()
-            .ok_or_else(|| failure("no interpreter has been started"))?;
-        let user = if user.is_empty() { &recipe.user } else { user };
-        if let (Task::Cell { cell, stdin }, Some(driver)) = (&task, &mut self.driver)
+        let user = if user.is_empty() {
+            &self.recipe.user
+        } else {
+            user
+        };
+        if let (Task::Cell(cell), Some(driver)) = (&task, &mut self.driver)
             && driver.suits(user)?
         {
-            return driver.run(cell, stdin.as_ref(), guest);
+            return driver.run(cell, &mut job.input, guest);
         }
 
+        let user = user.to_owned();
+        self.dismiss(guest);
+        self.driver = Some(Driver::start(&self.recipe, user, warmth, guest)?);
+        if matches!(task, Task::Cell(_)) {
+            self.queue.push_front((id, task));
+        }
+        Ok(())
+    }
+
+    fn dismiss(&mut self, guest: &mut Guest) {
         if let Some(Driver { mut process, .. }) = self.driver.take() {
             process.kill(Reason::Signal);
             process.release(guest);
         }
-        self.driver = Some(Driver::start(recipe, user, warmth, guest)?);
-        if matches!(task, Task::Cell { .. }) {
-            self.queue.push_front((id, task));
-        }
-        Ok(())
     }
 
     /// Lets go of a driver that has died.
@@ -182,5 +205,13 @@ impl Interpreter {
     fn withdraw(&mut self, id: JobId) -> bool {
         let place = self.queue.iter().position(|(queued, _)| *queued == id);
         place.and_then(|place| self.queue.remove(place)).is_some()
+    }
+}
+
+fn signalled(signal: i32) -> Exit {
+    Exit {
+        reason: Reason::Signal.into(),
+        signal: signal.cast_unsigned(),
+        ..Exit::default()
     }
 }

@@ -2,12 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use keiki_protocol::{Credit, Event, Exit, Failure, JobId, MAX_DATA_BYTES, Stream, WINDOW_BYTES};
+use keiki_protocol::{
+    Credit, Event, Exit, Failure, JobId, MAX_DATA_BYTES, Program, Stream, WINDOW_BYTES,
+};
 
 use crate::connection::Connection;
 use crate::input::Input;
 use crate::outbox::Backlog;
 use crate::poller::Poller;
+
+/// How much of each stream is kept for a job in the background.
+const TAIL_BYTES: usize = 256 << 10;
 
 /// Every job whose end the host has not been told.
 pub(crate) type Jobs = BTreeMap<JobId, Box<Job>>;
@@ -42,6 +47,10 @@ struct Flow {
 pub(crate) struct Job {
     id: JobId,
     is_attached: bool,
+    /// Detached on purpose, it never waits for a reader: its older output is dropped instead.
+    is_background: bool,
+    /// What a listing says of it, if it is a program.
+    pub(crate) program: Option<Program>,
     /// A killed job's end does not wait for credit.
     is_killed: bool,
     flows: [Flow; 3],
@@ -54,6 +63,8 @@ impl Job {
         let mut job = Self {
             id,
             is_attached: false,
+            is_background: false,
+            program: None,
             is_killed: false,
             flows: Default::default(),
             input: Input::default(),
@@ -64,7 +75,7 @@ impl Job {
     }
 
     pub(crate) fn attach(&mut self) {
-        self.is_attached = true;
+        (self.is_attached, self.is_background) = (true, false);
         self.input.reset_credit();
         self.flows
             .iter_mut()
@@ -74,6 +85,35 @@ impl Job {
     pub(crate) fn detach(&mut self) {
         self.is_attached = false;
         self.flows.iter_mut().for_each(|flow| flow.credit = 0);
+    }
+
+    /// One that could not start says so all the same.
+    pub(crate) fn move_to_background(&mut self) {
+        if !self.has_failed() {
+            self.detach();
+            self.is_background = true;
+        }
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        matches!(self.end, Some(Err(_)))
+    }
+
+    pub(crate) fn is_background(&self) -> bool {
+        self.is_background
+    }
+
+    pub(crate) fn describe(&self) -> Option<Program> {
+        let exit = self.end.clone().and_then(Result::ok);
+        self.program.clone().map(|it| Program { exit, ..it })
+    }
+
+    /// How much output waits for the host.
+    pub(crate) fn held_bytes(&self) -> usize {
+        match self.is_background {
+            true => 0,
+            false => self.flows.iter().map(|it| it.held.pending().len()).sum(),
+        }
     }
 
     /// Makes sure that the host hears of the job's end, whatever output that drops.
@@ -94,6 +134,9 @@ impl Job {
 
     /// How many bytes [`send`](Self::send) may be given now.
     pub(crate) fn room(&mut self, output: Output) -> usize {
+        if self.is_background {
+            return MAX_DATA_BYTES;
+        }
         let flow = self.flow(output);
         if flow.held.pending().is_empty() {
             flow.credit.min(MAX_DATA_BYTES)
@@ -102,7 +145,10 @@ impl Job {
         }
     }
 
-    pub(crate) fn send(&mut self, output: Output, data: &[u8], host: &mut Connection) {
+    pub(crate) fn send(&mut self, output: Output, data: &[u8], host: Option<&mut Connection>) {
+        let Some(host) = host.filter(|_| !self.is_background) else {
+            return self.hold(output, data);
+        };
         let flow = self.flow(output);
         flow.credit = flow.credit.saturating_sub(data.len());
         host.send(&output.event(self.id, data));
@@ -110,7 +156,14 @@ impl Job {
 
     /// Keeps output until there is credit for it.
     pub(crate) fn hold(&mut self, output: Output, data: &[u8]) {
-        self.flow(output).held.tail().extend_from_slice(data);
+        let limit = if self.is_background {
+            TAIL_BYTES
+        } else {
+            usize::MAX
+        };
+        let held = &mut self.flow(output).held;
+        held.tail().extend_from_slice(data);
+        held.consume(held.pending().len().saturating_sub(limit));
     }
 
     /// Records how the job ended, or why it never started.
@@ -127,7 +180,12 @@ impl Job {
         if let Some(bytes) = self.input.take_credit() {
             host.send(&Event::Credit(self.id, Credit::new(Stream::Stdin, bytes)));
         }
+        let mut is_behind = false;
         for (output, flow) in Output::ALL.into_iter().zip(&mut self.flows) {
+            if is_behind && matches!(output, Output::Results) {
+                // A result must not overtake what was printed before it.
+                break;
+            }
             let pending = flow.held.pending();
             let sendable = pending.get(..flow.credit).unwrap_or(pending);
             for data in sendable.chunks(MAX_DATA_BYTES) {
@@ -141,6 +199,7 @@ impl Job {
                     poller.come_back();
                 }
             }
+            is_behind |= !flow.held.pending().is_empty();
         }
         let is_drained = self.flows.iter().all(|flow| flow.held.pending().is_empty());
         match self.end.take_if(|_| is_drained || self.is_killed) {
@@ -213,12 +272,32 @@ mod tests {
     }
 
     #[test]
+    fn a_result_waits_for_the_output_before_it() {
+        let mut job = ended_job(5);
+        job.hold(Output::Stdout, &vec![0; WINDOW_BYTES as usize + 1]);
+        assert_eq!(report(&mut job), (0, false));
+        job.grant(Credit::new(Stream::Stdout, 1));
+        assert_eq!(report(&mut job), (5, true));
+    }
+
+    #[test]
     fn a_detached_job_is_silent_until_it_is_attached() {
         let mut job = ended_job(5);
         job.detach();
         assert_eq!(report(&mut job), (0, false));
         job.attach();
         assert_eq!(report(&mut job), (5, true));
+    }
+
+    #[test]
+    fn a_job_in_the_background_keeps_the_last_of_its_output() {
+        let mut job = Job::new(JobId(1));
+        job.move_to_background();
+        (0..5).for_each(|_| job.hold(Output::Results, &vec![0; TAIL_BYTES / 2]));
+        job.finish(Ok(Exit::default()));
+        assert_eq!(report(&mut job), (0, false));
+        job.attach();
+        assert_eq!(report(&mut job), (TAIL_BYTES, true));
     }
 
     #[test]

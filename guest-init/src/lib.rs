@@ -5,15 +5,18 @@
 //!
 //! `boot` makes the file systems, and `server` turns requests into calls on the `workload`. A
 //! `job` is the host's view of some work: credit, held output and an end. The work itself is a
-//! `process` in a `cgroup`, or a cell that the `interpreter` hands to its `driver`.
+//! `process` in a `cgroup`, or a cell that the `interpreter` of one of the `contexts` hands to its
+//! `driver`. Work on files and ports is left to a `tool`: this program again, as a job's process.
 
 mod account;
 mod boot;
 mod cgroup;
 mod command;
 mod connection;
+mod contexts;
 mod driver;
 mod error;
+mod forwarding;
 mod guest;
 mod input;
 mod interpreter;
@@ -22,7 +25,10 @@ mod outbox;
 mod poller;
 mod process;
 mod server;
+mod sources;
 mod sys;
+mod terminal;
+mod tool;
 mod workload;
 mod workspace;
 
@@ -31,21 +37,24 @@ use std::io::{Write, stderr};
 
 use error::Fatal;
 
-/// Boots the guest and serves the host. Returns only if this is not PID 1, having done nothing.
-pub fn run() {
+/// Boots the guest and serves the host, or does the work of a tool. Returns an exit code.
+pub fn run() -> i32 {
     if !rustix::process::getpid().is_init() {
-        return report(&"this is the init of a keiki guest, and runs only as PID 1");
+        return tool::main().unwrap_or_else(|| {
+            report(&"this is the init of a keiki guest, and runs only as PID 1");
+            1
+        });
     }
     let Err(fatal) = boot_and_serve();
     report(&fatal);
     // A reset would lose what the serial port has not yet sent.
     let _ = rustix::termios::tcdrain(stderr());
     boot::reboot();
+    1
 }
 
 fn boot_and_serve() -> Result<Infallible, Fatal> {
-    let _changes = boot::boot()?;
-    server::Server::new()?.serve()
+    server::Server::new(boot::boot()?)?.serve()
 }
 
 /// Writes one line to the console, in one piece so that the kernel's messages do not split it.

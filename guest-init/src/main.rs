@@ -9,6 +9,5 @@
 #[expect(unsafe_code, reason = "nothing else in the program is named main")]
 #[unsafe(no_mangle)]
 extern "C" fn main() -> std::ffi::c_int {
-    keiki_init::run();
-    1
+    keiki_init::run()
 }

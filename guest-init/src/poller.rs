@@ -104,6 +104,11 @@ impl Poller {
         has_room
     }
 
+    /// Whether `fd` may have input that has not been read.
+    pub(crate) fn has_input(&self, fd: impl AsFd) -> bool {
+        self.has(fd, EventFlags::IN)
+    }
+
     /// Whether `fd` may have input. Asking uses up the edge, so the caller must drain it.
     pub(crate) fn take_input(&mut self, fd: impl AsFd) -> bool {
         let has_input = self.has(&fd, EventFlags::IN);

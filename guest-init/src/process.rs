@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use keiki_protocol::{Exit, Failure, Limits, Reason};
+use keiki_protocol::{Exit, Failure, Limits, Reason, Window};
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, WaitStatus};
@@ -17,6 +17,7 @@ use crate::guest::Guest;
 use crate::job::{Job, Output};
 use crate::poller::{Poller, Received};
 use crate::sys;
+use crate::terminal::{self, Terminal};
 
 /// A pipe between init, whose end is watched and never blocks, and a job.
 pub(crate) struct Pipe {
@@ -44,12 +45,11 @@ impl Pipe {
     }
 }
 
-/// The descriptors that a process gets besides its output.
-#[derive(Default)]
-pub(crate) struct Inputs<'a> {
-    pub(crate) stdin: Option<BorrowedFd<'a>>,
-    /// Becomes descriptor 3.
-    pub(crate) channel: Option<BorrowedFd<'a>>,
+/// What a process reads and writes.
+pub(crate) enum Streams<'a> {
+    /// Two new pipes for its output, its input unless that is `/dev/null`, and descriptors 3 and up.
+    Pipes(Option<BorrowedFd<'a>>, &'a [BorrowedFd<'a>]),
+    Terminal(Terminal),
 }
 
 pub(crate) struct Process {
@@ -58,6 +58,8 @@ pub(crate) struct Process {
     /// When the process is killed for running too long.
     pub(crate) deadline: Option<Instant>,
     pipes: [(Output, Option<OwnedFd>); 2],
+    /// If so, the first pipe is its master.
+    has_terminal: bool,
     status: Option<WaitStatus>,
     /// Why the whole cgroup was killed.
     killed_for: Option<Reason>,
@@ -66,16 +68,27 @@ pub(crate) struct Process {
 impl Process {
     pub(crate) fn start(
         command: &Command,
-        inputs: &Inputs<'_>,
+        streams: Streams<'_>,
         limits: &Limits,
         guest: &mut Guest,
     ) -> Result<Self, Failure> {
-        let stdout = Pipe::from_job(&mut guest.poller).or_fail("make a pipe")?;
-        let stderr = Pipe::from_job(&mut guest.poller).or_fail("make a pipe")?;
+        let (stdin, more, stdout, stderr) = match streams {
+            Streams::Pipes(stdin, more) => {
+                let mut pipe = || Pipe::from_job(&mut guest.poller).or_fail("make a pipe");
+                (stdin, more, pipe()?, Some(pipe()?))
+            }
+            Streams::Terminal(Terminal {
+                master: ours,
+                slave: theirs,
+            }) => (None, &[][..], Pipe { ours, theirs }, None),
+        };
         let mut cgroup = guest.cgroups.take(limits)?;
-        let stdin = inputs.stdin.unwrap_or(guest.null());
-        let mut descriptors = vec![stdin, stdout.theirs.as_fd(), stderr.theirs.as_fd()];
-        descriptors.extend(inputs.channel);
+        let output = stdout.theirs.as_fd();
+        let standard = match &stderr {
+            Some(errors) => [stdin.unwrap_or(guest.null()), output, errors.theirs.as_fd()],
+            None => [output; 3],
+        };
+        let descriptors = [&standard[..], more].concat();
         match cgroup
             .limit(limits)
             .and_then(|()| command.spawn(&descriptors, cgroup.as_fd()))
@@ -84,9 +97,10 @@ impl Process {
                 pid,
                 cgroup,
                 deadline: deadline(limits),
+                has_terminal: stderr.is_none(),
                 pipes: [
                     (Output::Stdout, Some(stdout.ours)),
-                    (Output::Stderr, Some(stderr.ours)),
+                    (Output::Stderr, stderr.map(|it| it.ours)),
                 ],
                 status: None,
                 killed_for: None,
@@ -109,6 +123,12 @@ impl Process {
         if self.status.is_none() {
             // The group may have died a moment ago.
             let _ = sys::signal_group(self.pid, signal);
+        }
+    }
+
+    pub(crate) fn resize(&self, window: Window) {
+        if let ([(_, Some(master)), _], true) = (&self.pipes, self.has_terminal) {
+            let _ = terminal::resize(master, window);
         }
     }
 
@@ -161,6 +181,7 @@ impl Process {
             reason: reason.into(),
             code: status.exit_status().unwrap_or(0).cast_unsigned(),
             signal: signal.unwrap_or(0).cast_unsigned(),
+            ..Exit::default()
         })
     }
 
@@ -168,13 +189,16 @@ impl Process {
     pub(crate) fn forward_output(
         &mut self,
         job: &mut Job,
-        host: &mut Connection,
+        mut host: Option<&mut Connection>,
         guest: &mut Guest,
     ) {
+        if host.is_none() && !job.is_background() {
+            return;
+        }
         for (output, pipe) in &mut self.pipes {
             let room = job.room(*output);
             if let Some(data) = read(pipe, room, guest) {
-                job.send(*output, data, host);
+                job.send(*output, data, host.as_deref_mut());
             }
         }
     }
@@ -190,7 +214,10 @@ impl Process {
     pub(crate) fn collect_output(&self, job: &mut Job, guest: &mut Guest) {
         for (output, pipe) in &self.pipes {
             let Some(pipe) = pipe else { continue };
-            let mut left = rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize;
+            let mut left = match self.has_terminal {
+                true => terminal::MAX_BUFFERED_BYTES,
+                false => rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize,
+            };
             while let Some(buffer @ [_, ..]) = guest
                 .scratch
                 .get_mut(..left.min(keiki_protocol::MAX_DATA_BYTES))
@@ -202,11 +229,10 @@ impl Process {
         }
     }
 
-    /// Lets go of the process. Whatever it left in the background runs on.
+    /// Lets go of the process. Whatever it left in the background runs on, and a terminal hangs up.
     pub(crate) fn release(self, guest: &mut Guest) {
-        guest
-            .abandoned
-            .extend(self.pipes.into_iter().filter_map(|(_, pipe)| pipe));
+        let pipes = self.pipes.into_iter().filter_map(|(_, pipe)| pipe);
+        (guest.abandoned).extend(pipes.filter(|_| !self.has_terminal));
         match self.killed_for {
             Some(_) => guest.cgroups.discard(self.cgroup),
             None => guest.cgroups.recycle(self.cgroup),

@@ -12,6 +12,7 @@ use keiki_protocol::{
 
 use crate::connection::Connection;
 use crate::error::{Context, Fatal, failure};
+use crate::forwarding::Forwarder;
 use crate::workload::{Work, Workload};
 use crate::{boot, sys};
 
@@ -23,14 +24,15 @@ const LAST_SIGNAL: u32 = 64;
 pub(crate) struct Server {
     workload: Workload,
     listener: OwnedFd,
+    forwarder: Forwarder,
     child_signals: OwnedFd,
     host: Option<Connection>,
     requests: Decoder,
 }
 
 impl Server {
-    pub(crate) fn new() -> Result<Self, Fatal> {
-        let mut workload = Workload::new()?;
+    pub(crate) fn new(changes: OwnedFd) -> Result<Self, Fatal> {
+        let mut workload = Workload::new(changes)?;
         let child_signals = sys::child_signals().or_lacks("make a signalfd", "CONFIG_SIGNALFD")?;
         let listener =
             sys::listen_on_vsock(PORT).or_lacks("listen on vsock", "CONFIG_VIRTIO_VSOCKETS")?;
@@ -41,6 +43,7 @@ impl Server {
                 .watch(source)
                 .or_fatal("watch a descriptor")?;
         }
+        let forwarder = Forwarder::new(&mut workload.guest.poller)?;
         // The host need not answer, and one that cannot be reached finds the port by trying.
         let _ = sys::knock_on_vsock(READY_PORT);
         // A batch task does not preempt when it wakes. So a short job runs to its end, and its
@@ -49,6 +52,7 @@ impl Server {
         Ok(Self {
             workload,
             listener,
+            forwarder,
             child_signals,
             host: None,
             requests: Decoder::new(),
@@ -71,6 +75,7 @@ impl Server {
                 self.hang_up();
                 self.host = Some(host);
             }
+            self.forwarder.accept(&mut self.workload.guest);
             if self.take_requests().is_err() {
                 self.hang_up();
             }
@@ -139,9 +144,13 @@ fn obey(
     match (request, job) {
         (Request::Hello(hello), _) => greet(hello, workload, host)?,
         _ if !host.is_greeted => return Err(failure("a connection must start with Hello")),
-        (Request::Ping, _) => host.send(&Event::Pong),
+        (Request::Ping, _) => {
+            workload.report_failures(host);
+            host.send(&Event::Pong);
+        }
         (Request::Freeze, _) => {
             workload.freeze();
+            boot::free_pages::report();
             sys::map_own_pages();
             host.send(&Event::Frozen(Frozen {
                 jobs: workload.job_ids(),
@@ -151,6 +160,9 @@ fn obey(
         (Request::Shutdown, _) => boot::reboot(),
         (Request::Refresh(refresh), _) => workload.guest.workspace.refresh(refresh),
         (Request::Arrange(arrange), _) => workload.guest.workspace.arrange(&arrange)?,
+        (Request::List(list), _) => host.send(&Event::Listing(workload.list(list))),
+        (Request::EndContext(context), _) => workload.end_context(&context),
+        (Request::File(id, file), _) => workload.accept(id, Work::File(file))?,
         (Request::Exec(id, exec), _) => workload.accept(id, Work::Exec(exec))?,
         (Request::StartInterpreter(id, recipe), _) => {
             workload.accept(id, Work::StartInterpreter(recipe))?
@@ -163,6 +175,8 @@ fn obey(
         // These may have crossed the job's end on the wire.
         (_, None) => {}
         (Request::Attach(_), Some(job)) => job.attach(),
+        (Request::Detach(_), Some(job)) => job.move_to_background(),
+        (Request::Resize(id, window), Some(_)) => workload.resize(id, window),
         (Request::Signal(id, signal), Some(_)) => match signal.number {
             number @ 1..=LAST_SIGNAL => workload.signal(id, number.cast_signed()),
             number => return Err(failure(format_args!("there is no signal {number}"))),

@@ -4,43 +4,52 @@ use std::collections::btree_map::Entry;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use keiki_protocol::{Cell, Exec, Failure, JobId, MAX_JOBS, Reason, StartInterpreter, Thaw};
+use keiki_protocol::{
+    Cell, Context, Exec, Failure, FileAction, FileJob, JobId, List, Listing, MAX_COMMAND_BYTES,
+    MAX_JOBS, Program, Reason, StartInterpreter, Thaw, Window,
+};
 use rustix::process::{WaitOptions, wait};
 
 use crate::account::Account;
 use crate::command::Command;
 use crate::connection::Connection;
-use crate::error::{Fatal, failure};
+use crate::contexts::Contexts;
+use crate::error::{Context as _, Fatal, failure};
 use crate::guest::Guest;
-use crate::interpreter::{Interpreter, Task};
 use crate::job::{Job, Jobs};
-use crate::process::{Inputs, Process};
+use crate::process::{Process, Streams};
+use crate::terminal::Terminal;
+use crate::tool;
 
 /// How long a freeze waits for processes that are stuck in the kernel.
 const FREEZE_WAIT: Duration = Duration::from_secs(2);
+
+/// With these and the contexts, a listing fits a frame.
+const LISTED_PROGRAMS: usize = 64;
 
 /// What a new job is to do.
 pub(crate) enum Work {
     Exec(Exec),
     StartInterpreter(StartInterpreter),
     Cell(Cell),
+    File(FileJob),
 }
 
 pub(crate) struct Workload {
     pub(crate) guest: Guest,
     pub(crate) jobs: Jobs,
     programs: Vec<(JobId, Process)>,
-    interpreter: Interpreter,
+    contexts: Contexts,
     frozen_at: Option<Instant>,
 }
 
 impl Workload {
-    pub(crate) fn new() -> Result<Self, Fatal> {
+    pub(crate) fn new(changes: OwnedFd) -> Result<Self, Fatal> {
         Ok(Self {
-            guest: Guest::new()?,
+            guest: Guest::new(changes)?,
             jobs: Jobs::new(),
             programs: Vec::new(),
-            interpreter: Interpreter::default(),
+            contexts: Contexts::default(),
             frozen_at: None,
         })
     }
@@ -70,15 +79,13 @@ impl Workload {
         let guest = &mut self.guest;
         let started = match work {
             Work::Exec(exec) => {
-                start_program(&exec, job, guest).map(|process| self.programs.push((id, process)))
+                start_program(id, &exec, job, guest).map(|it| self.programs.push((id, it)))
             }
-            Work::StartInterpreter(recipe) => {
-                self.interpreter.submit(id, Task::Start(recipe));
-                Ok(())
+            Work::File(file) => {
+                start_tool(&file, job, guest).map(|it| self.programs.push((id, it)))
             }
-            Work::Cell(cell) => open_input(cell.stdin, job, guest)
-                .and_then(|stdin| Task::cell(cell, stdin))
-                .map(|task| self.interpreter.submit(id, task)),
+            Work::StartInterpreter(recipe) => self.contexts.start(id, recipe, job),
+            Work::Cell(cell) => self.contexts.run(id, cell, job),
         };
         if let Err(failure) = started {
             job.finish(Err(failure));
@@ -94,8 +101,34 @@ impl Workload {
         match self.programs.iter_mut().find(|(owner, _)| *owner == id) {
             Some((_, process)) if signal == libc::SIGKILL => process.kill(Reason::Signal),
             Some((_, process)) => process.signal(signal),
-            None => self.interpreter.signal(id, job, signal),
+            None => self.contexts.signal(id, job, signal),
         }
+    }
+
+    pub(crate) fn resize(&mut self, id: JobId, window: Window) {
+        let program = self.programs.iter().find(|(owner, _)| *owner == id);
+        program.inspect(|(_, process)| process.resize(window));
+    }
+
+    pub(crate) fn list(&self, list: List) -> Listing {
+        let later = (self.jobs.iter()).filter(|(id, _)| id.0 > list.after);
+        Listing {
+            programs: (later
+                .filter_map(|(_, job)| job.describe())
+                .take(LISTED_PROGRAMS))
+            .collect(),
+            contexts: self.contexts.names(),
+        }
+    }
+
+    pub(crate) fn end_context(&mut self, context: &Context) {
+        self.contexts.end(context, &mut self.jobs, &mut self.guest);
+    }
+
+    /// A host that pings after starting a job knows by the answer whether that has failed.
+    pub(crate) fn report_failures(&mut self, host: &mut Connection) {
+        let poller = &mut self.guest.poller;
+        (self.jobs).retain(|_, job| !(job.has_failed() && job.report(host, poller)));
     }
 
     pub(crate) fn detach(&mut self) {
@@ -118,14 +151,12 @@ impl Workload {
             return;
         }
         let Self { guest, jobs, .. } = self;
-        self.interpreter.advance(jobs, host.as_deref_mut(), guest);
+        self.contexts.advance(jobs, host.as_deref_mut(), guest);
         let ended = self.programs.extract_if(.., |(id, process)| {
             let Some(job) = jobs.get_mut(id) else {
                 return true;
             };
-            if let Some(host) = &mut host {
-                process.forward_output(job, host, guest);
-            }
+            process.forward_output(job, host.as_deref_mut(), guest);
             let Some(exit) = process.check() else {
                 return false;
             };
@@ -145,13 +176,19 @@ impl Workload {
         guest.drain_abandoned();
     }
 
-    /// When the next job runs out of time.
+    /// When the next job runs out of time, or its terminal is due a key.
     pub(crate) fn deadline(&mut self) -> Option<Instant> {
         if self.is_frozen() {
             return None;
         }
+        let keys = self
+            .jobs
+            .values()
+            .filter_map(|job| job.input.next_key)
+            .min();
         self.processes()
-            .filter_map(|process| process.deadline)
+            .filter_map(|it| it.deadline)
+            .chain(keys)
             .min()
     }
 
@@ -160,13 +197,9 @@ impl Workload {
         let now = Instant::now();
         self.frozen_at.get_or_insert(now);
         // Waking a pristine interpreter from the freezer would cost every clone pages for nothing.
-        let driver = self
-            .interpreter
-            .driver
-            .as_mut()
-            .filter(|driver| !driver.is_pristine());
+        let drivers = self.contexts.drivers().filter(|it| !it.is_pristine());
         let programs = self.programs.iter_mut().map(|(_, process)| process);
-        let processes = programs.chain(driver.map(|driver| &mut driver.process));
+        let processes = programs.chain(drivers.map(|driver| &mut driver.process));
         for cgroup in processes
             .map(|process| &mut process.cgroup)
             .chain(self.guest.cgroups.lingering())
@@ -179,9 +212,7 @@ impl Workload {
     /// Renews the machine, and only then lets user code run.
     pub(crate) fn thaw(&mut self, thaw: &Thaw) -> Result<(), Failure> {
         self.guest.renew(thaw)?;
-        if let Some(driver) = &mut self.interpreter.driver {
-            driver.reseed(thaw.copy);
-        }
+        (self.contexts.drivers()).for_each(|driver| driver.reseed(thaw.copy));
         if thaw.copy {
             self.detach();
         }
@@ -202,26 +233,64 @@ impl Workload {
     }
 
     fn processes(&mut self) -> impl Iterator<Item = &mut Process> {
-        let driver = self
-            .interpreter
-            .driver
-            .as_mut()
-            .map(|driver| &mut driver.process);
-        self.programs
-            .iter_mut()
-            .map(|(_, process)| process)
-            .chain(driver)
+        let programs = self.programs.iter_mut().map(|(_, process)| process);
+        programs.chain(self.contexts.drivers().map(|driver| &mut driver.process))
     }
 }
 
-fn start_program(exec: &Exec, job: &mut Job, guest: &mut Guest) -> Result<Process, Failure> {
+fn start_program(
+    id: JobId,
+    exec: &Exec,
+    job: &mut Job,
+    guest: &mut Guest,
+) -> Result<Process, Failure> {
     let command = Command::new(exec, Account::find(&exec.user)?, guest.identity())?;
-    let stdin = open_input(exec.stdin, job, guest)?;
-    let inputs = Inputs {
-        stdin: stdin.as_ref().map(AsFd::as_fd),
-        channel: None,
+    let stdin = open_input(exec.stdin && exec.terminal.is_none(), job, guest)?;
+    let streams = match exec.terminal {
+        None => Streams::Pipes(stdin.as_ref().map(AsFd::as_fd), &[]),
+        Some(window) => {
+            let opened = Terminal::open(window, command.credentials.uid, &mut guest.poller);
+            let (terminal, keyboard) = opened.or_fail("make a terminal")?;
+            job.input.open_terminal(keyboard);
+            Streams::Terminal(terminal)
+        }
     };
-    Process::start(&command, &inputs, &exec.limits.unwrap_or_default(), guest)
+    let process = Process::start(&command, streams, &exec.limits.unwrap_or_default(), guest)?;
+    let words = exec.argv.iter().flat_map(|word| word.iter().chain(&[0]));
+    job.program = Some(Program {
+        job: id.0,
+        pid: process.pid.as_raw_pid().cast_unsigned(),
+        command: words.take(MAX_COMMAND_BYTES).copied().collect(),
+        terminal: exec.terminal.is_some(),
+        exit: None,
+    });
+    if exec.background {
+        job.move_to_background();
+    }
+    Ok(process)
+}
+
+fn start_tool(file: &FileJob, job: &mut Job, guest: &mut Guest) -> Result<Process, Failure> {
+    let command = Command::new(&tool::for_files(file), Account::find(&file.user)?, None)?;
+    let stdin = match file.action() {
+        FileAction::Export => {
+            // The files must hold still.
+            guest.cgroups.lingering().for_each(|it| _ = it.kill());
+            Some(
+                guest
+                    .changes
+                    .try_clone()
+                    .or_fail("open the root's changes")?,
+            )
+        }
+        action => open_input(
+            matches!(action, FileAction::Write | FileAction::Unpack),
+            job,
+            guest,
+        )?,
+    };
+    let streams = Streams::Pipes(stdin.as_ref().map(AsFd::as_fd), &[]);
+    Process::start(&command, streams, &Default::default(), guest)
 }
 
 fn open_input(

@@ -17,6 +17,9 @@ const SKIPPED_JIFFIES: &str = "/sys/module/fuse/parameters/skipped_jiffies";
 /// Over a minute at any tick rate, which is longer than the host lets anything be cached.
 const SKIP_JIFFIES: u64 = 1 << 16;
 
+/// A mount cannot be moved beneath itself in one step.
+const ASIDE: &str = "/run/keiki/workspace";
+
 pub(crate) struct Workspace {
     path: PathBuf,
     /// A kernel other than keiki's has none.
@@ -48,9 +51,10 @@ impl Workspace {
 
     pub(crate) fn arrange(&mut self, arrange: &Arrange) -> Result<(), Failure> {
         if !arrange.workspace.is_empty() && path_of(&arrange.workspace) != self.path {
-            let path = mount_point(&arrange.workspace)?;
-            mount_move(&self.path, path).or_fail(format_args!("move the workspace to {path:?}"))?;
-            self.path = path.into();
+            if path_of(&arrange.workspace).starts_with(&self.path) {
+                self.move_to(ASIDE.as_bytes())?;
+            }
+            self.move_to(&arrange.workspace)?;
         }
         for mount in &arrange.mounts {
             let path = mount_point(&mount.path)?;
@@ -59,6 +63,13 @@ impl Workspace {
                 .and_then(|()| mount_remount(path, read_only, ""))
                 .or_fail(format_args!("mount a data set at {path:?}"))?;
         }
+        Ok(())
+    }
+
+    fn move_to(&mut self, path: &[u8]) -> Result<(), Failure> {
+        let path = mount_point(path)?;
+        mount_move(&self.path, path).or_fail(format_args!("move the workspace to {path:?}"))?;
+        self.path = path.into();
         Ok(())
     }
 }

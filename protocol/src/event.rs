@@ -1,7 +1,9 @@
 //! Frames from the guest to the host.
 
 use crate::frame::{Frame, FrameWriter};
-use crate::{Credit, Error, Exit, Failure, Frozen, JobId, Kind, MAX_DATA_BYTES, Refusal, Welcome};
+use crate::{
+    Credit, Error, Exit, Failure, Frozen, JobId, Kind, Listing, MAX_DATA_BYTES, Refusal, Welcome,
+};
 
 /// A frame from the guest. Decoding bounds its size; what it says is still the guest's word.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +14,8 @@ pub enum Event<'a> {
     Pong,
     /// Answers `Freeze`.
     Frozen(Frozen),
+    /// Answers `List`.
+    Listing(Listing),
     /// A request, which named this job or none, had no effect.
     Refused(JobId, Refusal),
     /// A job has ended, and all its output has been sent.
@@ -37,6 +41,7 @@ impl<'a> Event<'a> {
             Self::Welcome(_) => (Kind::WELCOME, JobId::NONE),
             Self::Pong => (Kind::PONG, JobId::NONE),
             Self::Frozen(_) => (Kind::FROZEN, JobId::NONE),
+            Self::Listing(_) => (Kind::LISTING, JobId::NONE),
             Self::Refused(job, _) => (Kind::REFUSED, job),
             Self::Exit(job, _) => (Kind::EXIT, job),
             Self::Failed(job, _) => (Kind::FAILED, job),
@@ -64,6 +69,7 @@ impl<'a> Event<'a> {
         match self {
             Self::Welcome(welcome) => frame.message(welcome),
             Self::Frozen(frozen) => frame.message(frozen),
+            Self::Listing(listing) => frame.message(listing),
             Self::Refused(_, refusal) => frame.message(refusal),
             Self::Exit(_, exit) => frame.message(exit),
             Self::Failed(_, failure) => frame.message(failure),
@@ -81,6 +87,7 @@ impl<'a> Event<'a> {
             Kind::WELCOME => Self::Welcome(frame.message()?),
             Kind::PONG => Self::Pong,
             Kind::FROZEN => Self::Frozen(frame.message()?),
+            Kind::LISTING => Self::Listing(frame.message()?),
             Kind::REFUSED => Self::Refused(job, frame.message()?),
             Kind::EXIT => Self::Exit(job, frame.message()?),
             Kind::FAILED => Self::Failed(job, frame.message()?),

@@ -35,6 +35,8 @@ impl Kind {
     pub const SHUTDOWN: Self = Self(0x05);
     pub const REFRESH: Self = Self(0x06);
     pub const ARRANGE: Self = Self(0x07);
+    pub const LIST: Self = Self(0x08);
+    pub const END_CONTEXT: Self = Self(0x09);
     pub const EXEC: Self = Self(0x10);
     pub const START_INTERPRETER: Self = Self(0x11);
     pub const CELL: Self = Self(0x12);
@@ -42,6 +44,9 @@ impl Kind {
     pub const SIGNAL: Self = Self(0x14);
     pub const KILL: Self = Self(0x15);
     pub const OUTPUT_CREDIT: Self = Self(0x16);
+    pub const DETACH: Self = Self(0x17);
+    pub const RESIZE: Self = Self(0x18);
+    pub const FILE: Self = Self(0x19);
     pub const STDIN: Self = Self(0x20);
     pub const STDIN_END: Self = Self(0x21);
 
@@ -49,6 +54,7 @@ impl Kind {
     pub const PONG: Self = Self(0x82);
     pub const FROZEN: Self = Self(0x83);
     pub const REFUSED: Self = Self(0x84);
+    pub const LISTING: Self = Self(0x85);
     pub const EXIT: Self = Self(0x90);
     pub const FAILED: Self = Self(0x91);
     pub const STDIN_CREDIT: Self = Self(0x96);

@@ -20,19 +20,27 @@
 
 #![forbid(unsafe_code)]
 
+mod account;
 mod decoder;
 mod event;
+mod files;
 mod frame;
+mod listing;
 mod message;
 mod request;
 
+pub use account::{Account, UnknownAccount};
 pub use decoder::Decoder;
 pub use event::Event;
+pub use files::{Change, ChangeKind, Entry, FileAction, FileJob};
 pub use frame::{Error, HEADER_BYTES, Header, JobId, Kind};
+pub use listing::{List, Listing, Program};
 pub use message::{
-    Arrange, Cell, CellMode, Credit, Exec, Exit, Failure, FailureClass, Frozen, Hello, Limits,
-    Mount, Reason, Refresh, Refusal, Signal, StartInterpreter, Stream, Thaw, Welcome,
+    Arrange, Cell, CellMode, Context, Credit, Exec, Exit, Failure, FailureClass, Frozen, Hello,
+    Language, Limits, Mount, Reason, Refresh, Refusal, Signal, StartInterpreter, Stream, Thaw,
+    Welcome, Window,
 };
+pub use prost::Message;
 pub use request::Request;
 
 /// The newest version of the protocol that this crate speaks.
@@ -43,6 +51,9 @@ pub const PORT: u32 = 1024;
 
 /// The host's vsock port at which the guest knocks, once, when it has begun to listen.
 pub const READY_PORT: u32 = 1025;
+
+/// The vsock port whose connections the guest carries on to a TCP port of its own.
+pub const FORWARD_PORT: u32 = 1026;
 
 /// What a sender may have outstanding on each stream of a job before it needs [`Credit`].
 pub const WINDOW_BYTES: u32 = 1 << 20;
@@ -58,3 +69,12 @@ pub const MIN_ENTROPY_BYTES: usize = 32;
 
 /// The most jobs that a guest holds at once.
 pub const MAX_JOBS: usize = 4096;
+
+/// How much of a command a [`Listing`] holds.
+pub const MAX_COMMAND_BYTES: usize = 2048;
+
+/// The most contexts that a guest holds at once.
+pub const MAX_CONTEXTS: usize = 256;
+
+/// How long a cell that is interrupted at its timeout may take to stop, before it is killed.
+pub const INTERRUPT_TIME: std::time::Duration = std::time::Duration::from_secs(5);

@@ -131,12 +131,50 @@ pub struct Exec {
     /// Bounds on the job.
     #[prost(message, optional, tag = "6")]
     pub limits: Option<Limits>,
+    /// Gives the job a terminal of this size as its input and both its outputs.
+    #[prost(message, optional, tag = "7")]
+    pub terminal: Option<Window>,
+    /// Whether it starts in the background, as after `Detach`.
+    #[prost(bool, tag = "8")]
+    pub background: bool,
 }
 
-/// Starts the interpreter that runs cells, as a job that exits with 0 once it is warm.
+/// The size of a terminal.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Window {
+    /// Its height.
+    #[prost(uint32, tag = "1")]
+    pub rows: u32,
+    /// Its width.
+    #[prost(uint32, tag = "2")]
+    pub columns: u32,
+}
+
+/// What an interpreter runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[repr(i32)]
+pub enum Language {
+    /// Python 3.9 or later.
+    Python = 0,
+    /// JavaScript, under Node.js 18 or later.
+    JavaScript = 1,
+}
+
+/// Names an interpreter and its variables.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Context {
+    /// A [`Language`].
+    #[prost(enumeration = "Language", tag = "1")]
+    pub language: i32,
+    /// Empty for the one that [`StartInterpreter`] starts.
+    #[prost(string, tag = "2")]
+    pub name: String,
+}
+
+/// Starts a language's unnamed context, as a job that exits with 0 once it is warm.
 #[derive(Clone, PartialEq, Eq, Message)]
 pub struct StartInterpreter {
-    /// Python and its options, such as `["python3"]`. The guest appends its driver.
+    /// The interpreter and its options, such as `["python3"]`. The guest appends its driver.
     #[prost(bytes = "vec", repeated, tag = "1")]
     pub argv: Vec<Vec<u8>>,
     /// As in [`Exec`].
@@ -157,6 +195,12 @@ pub struct StartInterpreter {
     /// A throwaway cell to run after the imports, so that what it sets up is in the snapshot.
     #[prost(string, tag = "7")]
     pub rehearsal: String,
+    /// A [`Language`].
+    #[prost(enumeration = "Language", tag = "8")]
+    pub language: i32,
+    /// Whether to start nothing yet, and only say how to start it for the first cell.
+    #[prost(bool, tag = "9")]
+    pub lazy: bool,
 }
 
 /// How a cell's code is read and run.
@@ -169,7 +213,7 @@ pub enum CellMode {
     Script = 1,
 }
 
-/// Runs code in the interpreter, after the cells that were sent before it.
+/// Runs code in a context, after the cells that were sent to that before it.
 #[derive(Clone, PartialEq, Eq, Message)]
 pub struct Cell {
     /// The source.
@@ -202,6 +246,9 @@ pub struct Cell {
     /// A script's `sys.argv[1:]`.
     #[prost(bytes = "vec", repeated, tag = "10")]
     pub args: Vec<Vec<u8>>,
+    /// Where it runs. A context that does not exist is started.
+    #[prost(message, optional, tag = "11")]
+    pub context: Option<Context>,
 }
 
 /// Signals a job's process group.
@@ -273,6 +320,12 @@ pub struct Exit {
     /// The signal that killed it, or zero.
     #[prost(uint32, tag = "3")]
     pub signal: u32,
+    /// Whether a cell's interpreter has ended with it.
+    #[prost(bool, tag = "4")]
+    pub interpreter_ended: bool,
+    /// Whether a cell's interpreter had died since the last, so that this ran in a new one.
+    #[prost(bool, tag = "5")]
+    pub interpreter_restarted: bool,
 }
 
 impl Exit {

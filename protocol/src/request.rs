@@ -2,7 +2,8 @@
 
 use crate::frame::{Frame, FrameWriter};
 use crate::{
-    Arrange, Cell, Credit, Error, Exec, Hello, JobId, Kind, Refresh, Signal, StartInterpreter, Thaw,
+    Arrange, Cell, Context, Credit, Error, Exec, FileJob, Hello, JobId, Kind, List, Refresh,
+    Signal, StartInterpreter, Thaw, Window,
 };
 
 /// A frame from the host.
@@ -22,12 +23,22 @@ pub enum Request<'a> {
     Refresh(Refresh),
     /// Moves the workspace and mounts data sets. It has no answer.
     Arrange(Arrange),
+    /// Asks what is running. Answered by `Listing`.
+    List(List),
+    /// Kills a context's interpreter and cells. It has no answer.
+    EndContext(Context),
     /// Starts a program.
     Exec(JobId, Exec),
     /// Starts or replaces the interpreter.
     StartInterpreter(JobId, StartInterpreter),
     /// Runs code in the interpreter.
     Cell(JobId, Cell),
+    /// Works on the guest's files.
+    File(JobId, FileJob),
+    /// Lets a job run on in the background, where the last of its output is kept.
+    Detach(JobId),
+    /// Changes the size of a job's terminal.
+    Resize(JobId, Window),
     /// Takes over a detached job, with a full window on every stream.
     Attach(JobId),
     /// Signals a job's process group.
@@ -55,9 +66,14 @@ impl<'a> Request<'a> {
             Self::Shutdown => (Kind::SHUTDOWN, JobId::NONE),
             Self::Refresh(_) => (Kind::REFRESH, JobId::NONE),
             Self::Arrange(_) => (Kind::ARRANGE, JobId::NONE),
+            Self::List(_) => (Kind::LIST, JobId::NONE),
+            Self::EndContext(_) => (Kind::END_CONTEXT, JobId::NONE),
             Self::Exec(job, _) => (Kind::EXEC, job),
             Self::StartInterpreter(job, _) => (Kind::START_INTERPRETER, job),
             Self::Cell(job, _) => (Kind::CELL, job),
+            Self::File(job, _) => (Kind::FILE, job),
+            Self::Detach(job) => (Kind::DETACH, job),
+            Self::Resize(job, _) => (Kind::RESIZE, job),
             Self::Attach(job) => (Kind::ATTACH, job),
             Self::Signal(job, _) => (Kind::SIGNAL, job),
             Self::Kill(job) => (Kind::KILL, job),
@@ -86,6 +102,10 @@ impl<'a> Request<'a> {
             Self::Thaw(thaw) => frame.message(thaw),
             Self::Refresh(refresh) => frame.message(refresh),
             Self::Arrange(arrange) => frame.message(arrange),
+            Self::List(list) => frame.message(list),
+            Self::EndContext(context) => frame.message(context),
+            Self::File(_, file) => frame.message(file),
+            Self::Resize(_, window) => frame.message(window),
             Self::Exec(_, exec) => frame.message(exec),
             Self::StartInterpreter(_, start) => frame.message(start),
             Self::Cell(_, cell) => frame.message(cell),
@@ -95,6 +115,7 @@ impl<'a> Request<'a> {
             Self::Ping
             | Self::Freeze
             | Self::Shutdown
+            | Self::Detach(_)
             | Self::Attach(_)
             | Self::Kill(_)
             | Self::StdinEnd(_)
@@ -112,9 +133,14 @@ impl<'a> Request<'a> {
             Kind::SHUTDOWN => Self::Shutdown,
             Kind::REFRESH => Self::Refresh(frame.message()?),
             Kind::ARRANGE => Self::Arrange(frame.message()?),
+            Kind::LIST => Self::List(frame.message()?),
+            Kind::END_CONTEXT => Self::EndContext(frame.message()?),
             Kind::EXEC => Self::Exec(job, frame.message()?),
             Kind::START_INTERPRETER => Self::StartInterpreter(job, frame.message()?),
             Kind::CELL => Self::Cell(job, frame.message()?),
+            Kind::FILE => Self::File(job, frame.message()?),
+            Kind::DETACH => Self::Detach(job),
+            Kind::RESIZE => Self::Resize(job, frame.message()?),
             Kind::ATTACH => Self::Attach(job),
             Kind::SIGNAL => Self::Signal(job, frame.message()?),
             Kind::KILL => Self::Kill(job),

@@ -73,6 +73,27 @@ fn requests<'a>(job: JobId, data: &'a [u8], text: &str, number: u32) -> Vec<Requ
                 ..Cell::default()
             },
         ),
+        Request::List(List { after: number }),
+        Request::EndContext(Context {
+            language: Language::JavaScript.into(),
+            name: text.into(),
+        }),
+        Request::File(
+            job,
+            FileJob {
+                action: FileAction::Move.into(),
+                to: data.into(),
+                ..FileJob::default()
+            },
+        ),
+        Request::Detach(job),
+        Request::Resize(
+            job,
+            Window {
+                rows: number,
+                columns: 1,
+            },
+        ),
         Request::Attach(job),
         Request::Signal(job, Signal { number }),
         Request::Kill(job),
@@ -93,6 +114,14 @@ fn events<'a>(job: JobId, data: &'a [u8], text: &str, number: u32) -> Vec<Event<
             frozen: true,
         }),
         Event::Pong,
+        Event::Listing(Listing {
+            programs: vec![Program {
+                job: job.0,
+                command: text.into(),
+                ..Program::default()
+            }],
+            contexts: Vec::new(),
+        }),
         Event::Frozen(Frozen {
             jobs: vec![job.0, number],
         }),
@@ -109,6 +138,7 @@ fn events<'a>(job: JobId, data: &'a [u8], text: &str, number: u32) -> Vec<Event<
                 reason: Reason::Oom.into(),
                 code: number,
                 signal: 9,
+                ..Exit::default()
             },
         ),
         Event::Failed(
@@ -239,6 +269,7 @@ fn statuses_follow_the_shell() {
             reason: reason.into(),
             code,
             signal,
+            ..Exit::default()
         }
         .status()
     };

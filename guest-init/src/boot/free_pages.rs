@@ -22,7 +22,6 @@ pub(super) fn keep_few_at_hand() {
 
 /// Reports now what the kernel would report soon. To be called between freezing the jobs and saying
 /// so: a snapshot then holds no freed pages, and its copies have none to report.
-#[expect(dead_code, reason = "the answer to Freeze is to call it")]
 pub(crate) fn report() {
     // A kernel other than keiki's reports in its own time.
     let _ = fs::write(FLUSH, PAGES_WORTH_A_PASS);

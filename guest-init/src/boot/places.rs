@@ -7,7 +7,8 @@ use std::path::Path;
 
 const PUBLIC: u32 = 0o755;
 const SHARED: u32 = 0o1777;
-const HOSTS: &str = "127.0.0.1\tlocalhost keiki\n::1\tlocalhost ip6-localhost ip6-loopback\n";
+pub(crate) const HOSTS: &str =
+    "127.0.0.1\tlocalhost keiki\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 
 /// Makes `path` a directory of its own. A link could lead a mount anywhere.
 pub(super) fn make_mount_point(path: impl AsRef<Path>) -> io::Result<()> {

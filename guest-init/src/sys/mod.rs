@@ -16,7 +16,7 @@ use rustix::process::Pid;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
-const LISTEN_BACKLOG: c_int = 64;
+const LISTEN_BACKLOG: c_int = 1024;
 
 fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 {
@@ -149,4 +149,10 @@ pub(crate) fn map_own_pages() {
     // Only speed depends on this.
     let _ = rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT);
     let _ = rustix::mm::munlockall();
+}
+
+/// Has a write to a closed socket fail, where it would end the process.
+pub(crate) fn ignore_broken_pipes() {
+    // SAFETY: ignoring a signal installs no code.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
 }

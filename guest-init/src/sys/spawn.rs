@@ -34,6 +34,8 @@ pub(crate) struct Plan<'a> {
     pub(crate) credentials: &'a Credentials,
     /// These become descriptors 0, 1, 2 and so on. None may already have one of those numbers.
     pub(crate) descriptors: &'a [BorrowedFd<'a>],
+    /// Whether the first of them becomes the controlling terminal.
+    pub(crate) has_terminal: bool,
     pub(crate) cgroup: BorrowedFd<'a>,
 }
 
@@ -114,6 +116,10 @@ extern "C" fn child(loan: &mut Loan<'_>) -> ! {
 fn become_program(loan: &Loan<'_>) -> Result<Infallible, (Step, io::Error)> {
     let plan = loan.plan;
     leave_init(plan.descriptors).map_err(|error| (Step::Create, error))?;
+    if plan.has_terminal {
+        process::ioctl_tiocsctty(rustix::stdio::stdin())
+            .map_err(|error| (Step::Create, error.into()))?;
+    }
     become_user(plan.credentials).map_err(|error| (Step::BecomeUser, error.into()))?;
     process::chdir(plan.directory).map_err(|error| (Step::EnterDirectory, error.into()))?;
 
