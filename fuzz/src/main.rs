@@ -16,6 +16,7 @@ mod files;
 mod frames;
 mod fuse;
 mod layer;
+mod recipe;
 mod script;
 mod snapshot;
 mod virtio;
@@ -39,7 +40,9 @@ macro_rules! targets {
     };
 }
 
-const TARGETS: &[Target] = &targets![virtio, vsock, fuse, frames, snapshot, api, files, layer];
+const TARGETS: &[Target] = &targets![
+    virtio, vsock, fuse, frames, snapshot, api, files, layer, recipe
+];
 
 /// Without a name, the program lists the targets and ends.
 static CHOSEN: LazyLock<&Target> = LazyLock::new(|| {

@@ -4,9 +4,10 @@
 //! image reads no other file. The id is a hash of the layers' ids and the head's version, so that
 //! composing it again reads no index.
 
+use std::fs::TryLockError;
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use keiki_toolchain::{IoContext, Job};
 use serde::{Deserialize, Serialize};
@@ -126,7 +127,17 @@ impl Image {
     ///
     /// A piece that has been touched is hashed again, and is [`Error::Damaged`] if it differs.
     pub fn open(&self) -> Result<Vec<File>> {
-        self.pieces().map(|(path, seal)| seal.open(&path)).collect()
+        let pieces = self.pieces().map(|(path, seal)| seal.open(&path));
+        let pieces = pieces.collect::<Result<Vec<_>>>()?;
+        // The lock lasts as long as any descriptor or mapping of the head, and tells a prune that
+        // the image is in use. A file system may have no locks.
+        let _ = pieces.first().map(File::try_lock_shared);
+        Ok(pieces)
+    }
+
+    pub(crate) fn is_open(directory: &Path) -> bool {
+        File::open(directory.join(HEAD))
+            .is_ok_and(|it| matches!(it.try_lock(), Err(TryLockError::WouldBlock)))
     }
 
     /// The files that [`Store::image`] and [`open`](Self::open) read: the manifest, then the pieces.

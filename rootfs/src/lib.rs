@@ -41,6 +41,6 @@ pub use id::{ImageId, LayerId};
 pub use image::Image;
 pub use limits::{Limits, MAX_LAYERS};
 pub use prune::Freed;
-pub use stock::{STOCK, Stock, build_debian, build_stock, stock_key};
+pub use stock::{STOCK, SUITE, Stock, build_debian, build_stock, stock_key};
 pub use store::{Hold, Memo, Store};
 pub use tree::{Kind, Tree};

@@ -1,7 +1,7 @@
 //! Frees what nothing uses.
 //!
 //! Each thing is renamed out of sight before it is removed, and images go before layers, so a prune
-//! that is killed leaves nothing half there. Sandboxes that are running keep their open files.
+//! that is killed leaves nothing half there.
 
 use std::collections::HashSet;
 use std::fs;
@@ -14,7 +14,7 @@ use keiki_toolchain::IoContext;
 
 use crate::image::PINNED;
 use crate::store::{IMAGES, LAYERS, MEMOS, TEMPORARY, read_memo};
-use crate::{ImageId, LayerId, Memo, Result, Store};
+use crate::{Image, ImageId, LayerId, Memo, Result, Store};
 
 /// The unit of `st_blocks`.
 const SECTOR_BYTES: u64 = 512;
@@ -31,7 +31,7 @@ pub struct Freed {
 }
 
 impl Store {
-    /// Removes the images that are neither in `keep` nor pinned, the layers that only they use, the
+    /// Removes the images that are not in `keep`, pinned or [open](Image::open), the layers that only they use, the
     /// memos of those layers, and what killed builds left.
     ///
     /// Removes nothing if the store is [held](Self::hold), or if it cannot tell which layers a kept
@@ -53,7 +53,10 @@ impl Store {
         let (mut images, mut used) = (Vec::new(), HashSet::new());
         for path in self.list(IMAGES)? {
             let Some(id) = id_of(&path) else { continue };
-            if keep.contains(&id) || path.join(PINNED).try_exists().cannot("read", &path)? {
+            if keep.contains(&id)
+                || Image::is_open(&path)
+                || path.join(PINNED).try_exists().cannot("read", &path)?
+            {
                 used.extend(self.image(&id)?.layers().iter().cloned());
             } else {
                 images.push(path);

@@ -163,7 +163,7 @@ pub(crate) fn describe(field: &Field<'_>) -> Result<Value> {
             "keiki-launcher": sha256_file(&keiki_sandbox::find_launcher()?)?,
             "keiki-vmm": hash(&settings.keiki_vmm())?,
             "kernel": sha256_file(&files.kernel)?,
-            "image": settings.template.image_sha256(),
+            "image": settings.template.image_id(),
             "firecracker": hash(&settings.firecracker)?,
             "qemu": hash(&settings.qemu.clone().or(peer.map(|it| it.qemu.clone())))?,
             "virtiofsd": hash(&peer.map(|it| it.program.clone()))?,

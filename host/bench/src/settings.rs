@@ -137,6 +137,8 @@ pub struct Settings {
     pub home: Home,
     /// The guest.
     pub template: Template,
+    /// Its root image as one file, for the peers.
+    pub flat_image: PathBuf,
     /// The machine that is cloned.
     pub machine: Machine,
     /// The machine that is booted.

@@ -26,7 +26,10 @@ pub(crate) fn stage(settings: &Settings) -> Result<()> {
             .into_iter()
             .map(|(_, program)| program),
     );
-    files.extend(template.files());
+    files.extend(template.files()?);
+    if settings.qemu.is_some() || !settings.api_monitors().is_empty() {
+        files.push(settings.flat_image.clone());
+    }
     for (index, file) in files.iter().enumerate() {
         cover(file, &Path::new(MEMORY).join(index.to_string())).cannot("copy a file to memory")?;
     }

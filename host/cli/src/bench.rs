@@ -182,8 +182,6 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     fs::create_dir_all(&args.output).with_context(|| format!("cannot create {:?}", args.output))?;
 
     let needs = Needs {
-        home: &settings.home,
-        machine: &settings.machine,
         writable: vec![args.output.clone()],
         env: vec![(OWNS_HOST.into(), "1".into())],
         emulation: Emulation {
@@ -194,6 +192,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
             },
             memory_bytes: Some(args.host_memory),
         },
+        ..Needs::new(&settings.home, &settings.machine)
     };
     if let Some(status) = host::delegate(&placement, needs, signals)? {
         return Ok(status);
@@ -247,6 +246,7 @@ impl Args {
         Ok(Settings {
             suites,
             home,
+            flat_image: template.flat_image(&keiki_sandbox::Build::unattended())?,
             template,
             machine,
             boot_machine,

@@ -14,7 +14,7 @@ use crate::units::show_size;
 /// What building the kernel and the stock template takes at its peak.
 const BUILD_BYTES: u64 = 4 << 30;
 /// The programs and files that those builds need, and the Debian packages that hold them.
-const BUILD_TOOLS: [(&str, &str); 15] = [
+const BUILD_TOOLS: [(&str, &str); 14] = [
     ("gcc", "gcc"),
     ("make", "make"),
     ("flex", "flex"),
@@ -23,7 +23,6 @@ const BUILD_TOOLS: [(&str, &str); 15] = [
     ("lz4", "lz4"),
     ("xz", "xz-utils"),
     ("mmdebstrap", "mmdebstrap"),
-    ("mkfs.erofs", "erofs-utils"),
     ("apt-get", "apt"),
     ("gpg", "gpg"),
     ("pip3", "python3-pip"),
@@ -208,7 +207,7 @@ fn check_home(report: &mut Report, home: &Home) {
     }
     for name in names {
         match Template::open(home, &name) {
-            Ok(template) if template.image().is_file() && template.kernel().is_file() => {
+            Ok(template) if template.image_bytes().is_ok() && template.kernel().is_file() => {
                 report.add(Verdict::Good, "template", name);
             }
             Ok(_) => {

@@ -2,13 +2,16 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::net::TcpListener;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use keiki_emulator::{Clock, Command, Emulator, Placement, shell_status};
 use keiki_sandbox::{Gap, Home, Machine};
 
 use crate::signals::Signals;
+use crate::terminal::Raw;
 use crate::{notice, progress};
 
 /// What the emulated host needs for itself, its page cache and a workspace's changes.
@@ -22,6 +25,25 @@ pub(crate) struct Needs<'a> {
     pub(crate) writable: Vec<PathBuf>,
     pub(crate) env: Vec<(OsString, OsString)>,
     pub(crate) emulation: Emulation,
+    /// Whether it reads standard input, and whether it needs each key of a terminal as it is typed.
+    pub(crate) stdin: bool,
+    pub(crate) is_raw: bool,
+    pub(crate) listeners: Vec<Arc<TcpListener>>,
+}
+
+impl<'a> Needs<'a> {
+    pub(crate) fn new(home: &'a Home, machine: &'a Machine) -> Self {
+        Self {
+            home,
+            machine,
+            writable: Vec::new(),
+            env: Vec::new(),
+            emulation: Emulation::default(),
+            stdin: false,
+            is_raw: false,
+            listeners: Vec::new(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -68,7 +90,8 @@ pub(crate) fn delegate(
     command.memory_mib =
         (memory_bytes.unwrap_or(needs.machine.memory_bytes.saturating_add(SPARE_BYTES)) >> 20)
             .try_into()?;
-    command.clock = clock;
+    (command.clock, command.stdin, command.listeners) = (clock, needs.stdin, needs.listeners);
+    let _raw = needs.is_raw.then(Raw::enter);
     Ok(Some(shell_status(emulator.run(&command)?)))
 }
 

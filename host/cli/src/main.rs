@@ -2,12 +2,16 @@
 
 mod bench;
 mod doctor;
+mod file;
 mod host;
+mod process;
 mod progress;
+mod resumed;
 mod run;
 mod signals;
 mod snapshot;
 mod template;
+mod terminal;
 mod units;
 
 use std::io::Write;
@@ -42,12 +46,18 @@ struct Cli {
 enum Command {
     /// Run code or a command in a new sandbox
     Run(Box<run::Args>),
-    /// Build, list and remove templates
+    /// Build, list, move and remove templates
     #[command(subcommand)]
     Template(template::Command),
     /// List, inspect, verify and remove saved sandboxes
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Read, write and watch the files of a saved sandbox
+    #[command(subcommand)]
+    File(file::Command),
+    /// List and signal the background commands of a saved sandbox
+    #[command(subcommand)]
+    Process(process::Command),
     /// Measure speed and density, beside other monitors
     Bench(Box<bench::Args>),
     /// Say what this host has and lacks, and how to mend it
@@ -74,6 +84,8 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(&args, cli.host, &mut signals),
         Command::Template(command) => template::main(&command, cli.host, &signals),
         Command::Snapshot(command) => snapshot::main(&command),
+        Command::File(command) => file::main(&command, cli.host, &signals),
+        Command::Process(command) => process::main(&command, cli.host, &signals),
         Command::Bench(args) => bench::main(&args, cli.host, &signals),
         Command::Doctor => doctor::main(cli.host),
     };
@@ -89,5 +101,6 @@ fn fail(error: &anyhow::Error) -> u8 {
 
 /// Says something on standard error, which may be closed.
 fn notice(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("keiki: {message}\n").as_bytes());
+    let text = format!("keiki: {message}\n").replace('\n', terminal::line_end());
+    let _ = std::io::stderr().write_all(text.as_bytes());
 }

@@ -111,6 +111,7 @@ fn object(name: &str, it: &Description) -> Value {
         "saved_at": time(it),
         "cpus": it.machine.cpus,
         "memory_bytes": it.machine.memory_bytes,
+        "disk_bytes": it.machine.disk_bytes,
         "stored_bytes": it.stored_bytes,
         "layers": it.layers,
         "jobs": it.jobs,

@@ -6,6 +6,9 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use keiki_sandbox::recipe::{Base, Language};
+use keiki_sandbox::{Build, Home, Recipe, Template};
+
 const KEIKI: &str = env!("CARGO_BIN_EXE_keiki");
 
 fn keiki(home: &Path, args: &[&str]) -> (i32, String, String) {
@@ -19,25 +22,22 @@ fn keiki(home: &Path, args: &[&str]) -> (i32, String, String) {
     )
 }
 
-/// Stores a template whose image is a few bytes in the cache entry `image`.
-fn plant(home: &Path, name: &str, image: &str) {
-    let manifest = serde_json::json!({
-        "version": 1, "kernel": "cache/kernel/vmlinux", "preload": ["json"], "cpus": 2, "memory_bytes": 1 << 28,
-        "root": {"image": format!("cache/{image}/root.erofs"), "sha256": "", "env": [], "user": "user", "rehearsal": ""},
-    });
-    for directory in [
-        "templates",
-        &format!("cache/{image}"),
-        &format!("warm/{name}/key"),
-    ] {
-        fs::create_dir_all(home.join(directory)).unwrap();
+/// Stores a template of the directory `root`, with a stand-in for its kernel and its warm snapshot.
+fn plant(home: &Path, name: &str, root: &Path) {
+    let kernel = home.join(format!("cache/kernel-{}", keiki_kernel::fingerprint()));
+    for directory in [kernel, home.join(format!("warm/{name}/key"))] {
+        fs::create_dir_all(directory).unwrap();
     }
-    fs::write(home.join(format!("cache/{image}/root.erofs")), "image").unwrap();
-    fs::write(
-        home.join(format!("templates/{name}.json")),
-        manifest.to_string(),
-    )
-    .unwrap();
+    let mut recipe = Recipe::new(Base::Root(root.into()));
+    (recipe.cpus, recipe.memory_bytes) = (Some(2), Some(1 << 28));
+    (recipe.language, recipe.preload) = (Some(Language::Python), Some(vec!["json".into()]));
+    let built = Template::build(
+        &Home::new(home).unwrap(),
+        name,
+        &recipe,
+        &Build::unattended(),
+    );
+    built.unwrap().store().unwrap();
 }
 
 #[test]
@@ -104,21 +104,26 @@ fn a_wrong_option_is_125_and_a_failure_with_json_is_json() {
 }
 
 #[test]
-fn an_image_goes_with_the_last_template_that_uses_it() {
-    let home = tempfile::tempdir().unwrap();
+fn a_layer_is_pruned_once_the_last_template_that_uses_it_has_gone() {
+    let [home, root] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let home = home.path();
-    plant(home, "first", "shared");
-    plant(home, "second", "shared");
+    plant(home, "first", root.path());
+    plant(home, "second", root.path());
     let listing = keiki(home, &["template", "list"]).1;
     assert_eq!(
         listing.lines().nth(2),
-        Some("second  2     256 MiB   0 MiB     json")
+        Some("second  2     256 MiB   0 MiB     python      json")
     );
 
-    assert_eq!(keiki(home, &["template", "rm", "first"]).0, 0);
-    assert!(home.join("cache/shared").exists() && !home.join("warm/first").exists());
-    assert_eq!(keiki(home, &["template", "rm", "second"]).0, 0);
-    assert!(!home.join("cache/shared").exists());
+    for (name, pruned) in [
+        ("first", "layers: 0, kernels: 0"),
+        ("second", "layers: 1, kernels: 0"),
+    ] {
+        assert_eq!(keiki(home, &["template", "rm", name]).0, 0);
+        assert!(!home.join("warm").join(name).exists());
+        let said = keiki(home, &["template", "prune"]).2;
+        assert!(said.contains(pruned), "{said}");
+    }
     assert_eq!(keiki(home, &["template", "list"]).1.lines().count(), 1);
 }
 

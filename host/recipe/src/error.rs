@@ -65,6 +65,11 @@ enum Origin {
 }
 
 impl Place {
+    /// Whether it is a line of a file, and not a flag.
+    pub fn is_in_a_file(&self) -> bool {
+        matches!(self.0, Origin::Line(..))
+    }
+
     pub(crate) fn line(file: &Path, line: usize) -> Self {
         Self(Origin::Line(file.into(), line))
     }

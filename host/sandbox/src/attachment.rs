@@ -1,5 +1,6 @@
 //! A layout's directories, held open for as long as a sandbox or one of its forks may need them.
 
+use std::borrow::Cow;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::layout::Layout;
 use crate::metadata::Surroundings;
-use crate::{Error, Options, Result, Snapshot, served};
+use crate::{Build, Error, Masks, Options, Result, Snapshot, WorkspaceMode, served};
 
 #[derive(Default)]
 pub(crate) struct Attachment {
@@ -62,7 +63,7 @@ impl Snapshot {
             layout: saved,
             served,
         } = &self.0.surroundings;
-        let layout = saved.with(options)?;
+        let layout = saved.with(&*self.seeded(options)?)?;
         if let Some(source) = &self.0.attachment {
             if layout == *saved {
                 return Ok(source.clone());
@@ -89,6 +90,33 @@ impl Snapshot {
             return Err(Error::HostFilesChanged(attachment.changed));
         }
         Ok(Arc::new(attachment))
+    }
+
+    /// A seed is a directory of the host like any other, once it has been copied out of the image.
+    fn seeded<'a>(&self, options: &'a Options) -> Result<Cow<'a, Options>> {
+        let root = &self.0.metadata.root;
+        let is_free = options.workspace.is_none()
+            && options.workspace_mode == WorkspaceMode::Copy
+            && self.0.surroundings.layout.is_blank();
+        match (options.seed.as_ref().or(root.seed.as_ref()), is_free) {
+            (Some(seed), true) => {
+                let mut options = options.clone();
+                options.workspace = Some(
+                    root.image(&self.0.home)?
+                        .extract(seed, &Build::unattended())?,
+                );
+                options.workspace_path.get_or_insert_with(|| seed.clone());
+                // The guest has the image anyway.
+                if options.mounts.is_empty() && options.masks == Masks::stock() {
+                    options.masks = Masks::none();
+                }
+                Ok(Cow::Owned(options))
+            }
+            _ if options.seed.is_none() => Ok(Cow::Borrowed(options)),
+            _ => Err(Error::Invalid(
+                "only an empty workspace in the mode copy can be seeded from the image".into(),
+            )),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use keiki_vmm::{Failure, FailureKind};
 
 use crate::text::{last_lines, printable};
-use crate::{Captured, Outcome};
+use crate::{Outcome, Reason};
 
 /// The result of a call to this library.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -43,16 +43,6 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
-    /// The root image that a template or a snapshot was made with is gone.
-    #[error(
-        "the root image {path:?} {problem}; `keiki template build` makes a template usable again"
-    )]
-    Image {
-        /// Where it was.
-        path: PathBuf,
-        /// What has become of it.
-        problem: String,
-    },
     /// A warm snapshot could not be used. It is only a cache, so it has been removed.
     #[error(
         "the warm snapshot was unusable and has been removed, so the next run will make another"
@@ -80,16 +70,60 @@ pub enum Error {
         /// The last of the console's output, as the guest wrote it.
         console: Vec<u8>,
     },
-    /// The template's interpreter did not start.
+    /// A job that keiki itself needed, such as a build's step or an interpreter, has failed.
+    #[error("{what} {how}{}", last_lines("it said", output))]
+    Failed {
+        /// Which job.
+        what: &'static str,
+        /// How it ended.
+        how: String,
+        /// The last of its output, as the guest wrote it.
+        output: Vec<u8>,
+    },
+    /// A template's start command did not pass its readiness check in time.
     #[error(
-        "the template's interpreter did not start: {what}{}",
+        "the start command was not ready within {seconds} s{}",
         last_lines("it said", output)
     )]
-    Interpreter {
-        /// How it ended.
-        what: String,
-        /// Its standard error, as the guest wrote it.
+    NotReady {
+        /// The time that it had.
+        seconds: f64,
+        /// The last of its output, as the guest wrote it.
         output: Vec<u8>,
+        /// The last check's failure.
+        source: Box<Error>,
+    },
+    /// A part of a recipe could not be carried out.
+    #[error("{place}")]
+    Step {
+        /// Its file and line, or its flag.
+        place: String,
+        /// What went wrong there.
+        source: Box<Error>,
+    },
+    /// A recipe is wrong.
+    #[error(transparent)]
+    Recipe(#[from] keiki_recipe::Error),
+    /// An image cannot be fetched or pushed.
+    #[error(transparent)]
+    Oci(#[from] keiki_oci::Error),
+    /// The guest could not work on one of its files.
+    #[error("cannot {action} {path:?} in the guest")]
+    GuestFile {
+        /// A verb.
+        action: &'static str,
+        /// Its object.
+        path: PathBuf,
+        /// The guest's reason.
+        source: io::Error,
+    },
+    /// A port of the guest cannot be reached.
+    #[error("cannot connect to port {port} of the guest")]
+    Port {
+        /// Its number.
+        port: u16,
+        /// The guest's reason.
+        source: io::Error,
     },
     /// The launcher or a monitor has failed.
     #[error("{0}")]
@@ -97,9 +131,9 @@ pub enum Error {
     /// The guest kernel could not be built.
     #[error(transparent)]
     KernelBuild(#[from] keiki_kernel::Error),
-    /// A root image could not be built.
+    /// A root image could not be built or opened.
     #[error(transparent)]
-    ImageBuild(#[from] keiki_rootfs::Error),
+    Image(#[from] keiki_rootfs::Error),
     /// The build was cancelled.
     #[error(transparent)]
     Build(#[from] keiki_toolchain::Error),
@@ -134,15 +168,39 @@ fn some_of(paths: &[PathBuf]) -> String {
 }
 
 impl Error {
-    pub(crate) fn interpreter(outcome: Outcome, said: Captured) -> Self {
-        let ending = format!(
-            "it ended with status {} ({:?})",
-            outcome.status, outcome.reason
-        );
-        Self::Interpreter {
-            what: outcome.error.unwrap_or(ending),
-            output: said.bytes,
+    pub(crate) fn failed(what: &'static str, outcome: Outcome, output: impl Into<Vec<u8>>) -> Self {
+        let how = match (outcome.error, outcome.reason) {
+            (Some(why), _) => format!("did not start: {why}"),
+            (_, Reason::Timeout) => "ran out of time".into(),
+            (_, Reason::Oom) => "ran out of memory".into(),
+            _ => format!("failed with status {}", outcome.status),
+        };
+        let output = output.into();
+        Self::Failed { what, how, output }
+    }
+
+    pub(crate) fn at(self, place: &impl ToString) -> Self {
+        match self {
+            // It names its own place.
+            Self::Recipe(_) => self,
+            _ => Self::Step {
+                place: place.to_string(),
+                source: self.into(),
+            },
         }
+    }
+
+    pub(crate) fn into_io(self) -> io::Error {
+        match &self {
+            Self::GuestFile { source, .. } => io::Error::new(source.kind(), self),
+            _ => io::Error::other(self),
+        }
+    }
+
+    pub(crate) fn from_io(error: io::Error) -> Self {
+        error
+            .downcast()
+            .unwrap_or_else(Self::system("move a file's bytes"))
     }
 
     pub(crate) fn file<E: Into<io::Error>>(

@@ -4,32 +4,54 @@ use std::io::ErrorKind;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
+use keiki_rootfs::{Hold, Store};
 use keiki_vmm::{Gap, Launcher, Place};
 
 use crate::{Error, Result};
 
 const LAUNCHER: &str = "keiki-launcher";
 const MAX_NAME_BYTES: usize = 64;
+const DEFAULT_WARM_BUDGET: u64 = 20 << 30;
 
 /// The directory that holds all of keiki's state.
 #[derive(Clone, Debug)]
-pub struct Home(PathBuf);
+pub struct Home {
+    path: PathBuf,
+    warm_budget: u64,
+}
 
 impl Home {
     /// The state under `path`, which is created when it is first needed.
     pub fn new(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self(
-            path::absolute(path).map_err(Error::file("find", path))?,
-        ))
+        Ok(Self {
+            path: path::absolute(path).map_err(Error::file("find", path))?,
+            warm_budget: DEFAULT_WARM_BUDGET,
+        })
     }
 
-    /// `$KEIKI_HOME`, or else `keiki` in the XDG data directory.
+    /// The same, in which the warm snapshots may take up `bytes` of the disk together, in place of
+    /// 20 GiB. When a new one is made, those that were used longest ago go.
+    #[must_use]
+    pub fn with_warm_budget(mut self, bytes: u64) -> Self {
+        self.warm_budget = bytes;
+        self
+    }
+
+    pub(crate) fn warm_budget(&self) -> u64 {
+        self.warm_budget
+    }
+
+    /// `$KEIKI_HOME`, or else `keiki` in the XDG data directory, with `$KEIKI_WARM_BUDGET`.
     pub fn from_env() -> Result<Self> {
         let data = variable("XDG_DATA_HOME").filter(|path| path.is_absolute());
         let data = || data.or_else(|| Some(env::home_dir()?.join(".local/share")));
+        let budget =
+            variable("KEIKI_WARM_BUDGET").map(|it| keiki_recipe::parse_size(&it.to_string_lossy()));
+        let budget = (budget.unwrap_or(Ok(DEFAULT_WARM_BUDGET)))
+            .map_err(|why| Error::Invalid(format!("cannot use KEIKI_WARM_BUDGET: {why}")))?;
         match variable("KEIKI_HOME").or_else(|| Some(data()?.join("keiki"))) {
-            Some(path) => Self::new(path),
+            Some(path) => Ok(Self::new(path)?.with_warm_budget(budget)),
             None => Err(Error::Invalid(
                 "there is no home directory; set KEIKI_HOME to a directory for keiki's state"
                     .into(),
@@ -39,25 +61,34 @@ impl Home {
 
     /// The directory itself.
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
-    /// Kernels and root images, each named by what it was built from.
+    /// Kernels, and the layers of root images.
     pub fn cache(&self) -> PathBuf {
-        self.0.join("cache")
+        self.path.join("cache")
+    }
+
+    pub(crate) fn images(&self) -> Store {
+        Store::new(self.cache().join("images"))
+    }
+
+    /// Keeps a [prune](Self::prune) from removing images that no stored template uses yet.
+    pub fn hold_images(&self) -> Result<Hold> {
+        Ok(self.images().hold()?)
     }
 
     pub(crate) fn templates(&self) -> PathBuf {
-        self.0.join("templates")
+        self.path.join("templates")
     }
 
     pub(crate) fn snapshots(&self) -> PathBuf {
-        self.0.join("snapshots")
+        self.path.join("snapshots")
     }
 
     /// The warm snapshots of all templates.
     pub fn warm(&self) -> PathBuf {
-        self.0.join("warm")
+        self.path.join("warm")
     }
 
     pub(crate) fn warm_snapshots(&self, template: &str) -> PathBuf {
@@ -82,7 +113,7 @@ impl Home {
         // The emulated host's share has no locks, and cannot hold a deleted file open.
         match keiki_emulator::is_inside() {
             true => env::temp_dir().join("keiki-scratch"),
-            false => self.0.join("scratch"),
+            false => self.path.join("scratch"),
         }
     }
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Masks, Options, Quota, Result, WorkspaceMode};
 
-const DEFAULT_PATH: &str = "/workspace";
+pub(crate) const DEFAULT_PATH: &str = "/workspace";
 /// The guest cannot do without what is there.
 const RESERVED: [&str; 4] = ["/dev", "/proc", "/sys", "/run/keiki"];
 
@@ -88,10 +88,6 @@ impl Layout {
             refuse_if(new.path != self.path && !self.is_blank(), || {
                 format!("the snapshot has its workspace at {:?}", self.path())
             })?;
-            refuse_if(
-                new.path != self.path && new.path().starts_with(self.path()),
-                || format!("the workspace cannot be moved into {:?}", self.path()),
-            )?;
         }
         for mount in &options.mounts {
             let mount = (on_host(&mount.directory)?, in_guest(&mount.path)?);
@@ -167,7 +163,7 @@ fn on_host(directory: &Path) -> Result<OsString> {
     Ok(absolute.components().collect::<PathBuf>().into())
 }
 
-fn in_guest(path: &Path) -> Result<OsString> {
+pub(crate) fn in_guest(path: &Path) -> Result<OsString> {
     let is_plain = path.components().all(|it| it != Component::ParentDir);
     refuse_if(!path.is_absolute() || !is_plain, || {
         format!("a path in the guest must be absolute and have no `..`, unlike {path:?}")

@@ -1,11 +1,13 @@
 //! What the host stores with a saved machine in order to resume it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Layout;
+use crate::root::Root;
 use crate::served::Served;
-use crate::template::Root;
-use crate::{Error, Machine, Result, Template};
+use crate::{Context, Error, Machine, Result, Template};
 
 /// Of both files.
 const VERSION: u32 = 1;
@@ -28,6 +30,9 @@ pub(crate) struct Metadata {
     pub(crate) last_job: u32,
     /// The jobs that had not ended.
     pub(crate) jobs: Vec<u32>,
+    /// Those of them that are cells.
+    #[serde(default)]
+    pub(crate) cells: BTreeMap<u32, Context>,
 }
 
 /// A snapshot's `workspace` file, as postcard after its version.
@@ -50,6 +55,7 @@ impl Metadata {
             pristine: true,
             last_job: 0,
             jobs: Vec::new(),
+            cells: BTreeMap::new(),
         }
     }
 

@@ -15,8 +15,11 @@ use crate::{Masks, Prefetch, Result, WorkspaceMode};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The directory that the guest sees as its workspace. Without one, that starts out empty.
+    /// The directory that the guest sees as its workspace. Without one, that is the template's
+    /// [seed](crate::Template::seed) or else starts out empty.
     pub workspace: Option<PathBuf>,
+    /// A directory of the image to use as the workspace, where it is, in place of the template's.
+    pub seed: Option<PathBuf>,
     /// What becomes of the guest's writes there.
     pub workspace_mode: WorkspaceMode,
     /// Where the guest sees it, and where jobs start, if not at `/workspace`.

@@ -1,11 +1,11 @@
 //! What comes back from a job.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
 use keiki_protocol::{Exit, Failure, JobId};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::printable;
+use crate::{CellResult, ResultReader, printable};
 
 /// One of a job's outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,10 @@ pub struct Outcome {
     pub status: u8,
     /// Why it could not start.
     pub error: Option<String>,
+    /// Whether a cell's interpreter has ended with it. The next cell gets a new one.
+    pub interpreter_ended: bool,
+    /// Whether a cell's interpreter had died since the cell before, so that this ran in a new one.
+    pub interpreter_restarted: bool,
 }
 
 impl From<Exit> for Outcome {
@@ -70,6 +74,8 @@ impl From<Exit> for Outcome {
             },
             status: exit.status(),
             error: None,
+            interpreter_ended: exit.interpreter_ended,
+            interpreter_restarted: exit.interpreter_restarted,
         }
     }
 }
@@ -80,37 +86,8 @@ impl From<Failure> for Outcome {
             reason: Reason::Exited,
             status: failure.status(),
             error: Some(printable(failure.message.as_bytes())),
-        }
-    }
-}
-
-/// A value or an exception from a cell.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum CellResult {
-    /// The value of its last expression.
-    Value {
-        /// Its representations, by media type.
-        data: BTreeMap<String, String>,
-    },
-    /// An exception that it did not catch.
-    Error {
-        /// The exception's class.
-        name: String,
-        /// Its message.
-        value: String,
-        /// The traceback, which has also gone to standard error.
-        traceback: String,
-    },
-}
-
-impl CellResult {
-    /// A value as plain text.
-    pub fn text(&self) -> Option<&str> {
-        match self {
-            Self::Value { data } => data.get("text/plain").map(String::as_str),
-            Self::Error { .. } => None,
+            interpreter_ended: false,
+            interpreter_restarted: false,
         }
     }
 }
@@ -143,13 +120,26 @@ impl Captured {
 
     /// Reads a [`Stream::Results`]. Lines that are cut off, or of an unknown type, are passed over.
     pub fn cell_results(&self) -> Vec<CellResult> {
-        let lines = self
-            .bytes
-            .split(|byte| *byte == b'\n')
-            .filter(|line| !line.is_empty());
-        lines
-            .filter_map(|line| serde_json::from_slice(line).ok())
-            .collect()
+        ResultReader::default().push(&self.bytes)
+    }
+}
+
+/// The end of a stream, to explain a failure with.
+#[derive(Clone, Default)]
+pub(crate) struct Tail(VecDeque<u8>);
+
+impl Tail {
+    const MAX_BYTES: usize = 16 << 10;
+
+    pub(crate) fn push(&mut self, bytes: &[u8]) {
+        self.0.extend(bytes);
+        self.0.drain(..self.0.len().saturating_sub(Self::MAX_BYTES));
+    }
+}
+
+impl From<Tail> for Vec<u8> {
+    fn from(tail: Tail) -> Self {
+        tail.0.into()
     }
 }
 
@@ -171,11 +161,10 @@ impl Output {
     /// The value of a cell's last expression, as plain text.
     pub fn value(&self) -> Option<String> {
         let results = self.results.cell_results();
-        results
+        let value = results
             .iter()
-            .rev()
-            .find_map(CellResult::text)
-            .map(str::to_owned)
+            .rfind(|it| matches!(it, CellResult::Value { .. }));
+        value?.text().map(str::to_owned)
     }
 }
 

@@ -50,12 +50,16 @@ impl<'a> Peer<'a> {
         let template = self.template;
         let Output {
             outcome, stderr, ..
-        } = self.submit(|id| template.start_request(id))?;
+        } = self.submit(|id| template.start_request(id, template.language()))?;
         if outcome.status != 0 {
-            return Err(Error::interpreter(outcome, stderr));
+            return Err(Error::failed(
+                "the template's interpreter",
+                outcome,
+                stderr.bytes,
+            ));
         }
-        self.run(&crate::warm::first_command())?;
-        std::thread::sleep(crate::warm::SETTLE_TIME);
+        self.run(&crate::warming::first_command())?;
+        std::thread::sleep(crate::warming::SETTLE_TIME);
         self.session.tell(&Request::Freeze);
         while !matches!(self.session.answer, Some(Answer::Frozen(_))) {
             self.exchange()?;

@@ -5,9 +5,13 @@ use std::time::{Duration, Instant};
 
 use keiki_protocol::{JobId, Request, Signal};
 
-use crate::output::Collector;
-use crate::session::Turn;
-use crate::{Error, Event, Job, Output, Program, Result, Sandbox};
+use crate::boot::CANCEL_TIME;
+use crate::output::{Collector, Tail};
+use crate::session::{Answer, Turn};
+use crate::{Build, Error, Event, Job, Output, Program, Result, Sandbox, Stream, Terminal};
+
+/// How long a guest may take to do what takes it no time unless it is starved.
+pub(crate) const ANSWER_TIME: Duration = Duration::from_secs(60);
 
 impl Sandbox {
     /// Runs `job` to its end.
@@ -19,16 +23,24 @@ impl Sandbox {
         self.wait(id)
     }
 
-    /// Starts `job`. Commands run side by side, and code waits for the code before it.
+    /// Starts `job`. Commands run side by side, and code waits for that before it in its context.
     pub fn start(&mut self, job: &Job) -> Result<JobId> {
-        let id = self.next_id();
+        let (id, is_code) = (self.next_id(), !matches!(job.program, Program::Command(_)));
+        if is_code && job.terminal.is_some() {
+            return Err(Error::Invalid("only a command can have a terminal".into()));
+        }
         let root = &self.origin.metadata.root;
-        let request = job.request(id, root, self.attachment.layout.chosen_path());
-        let turn = (!matches!(job.program, Program::Command(_))).then(|| Turn {
-            user: job.user.as_ref().unwrap_or(&root.user).clone(),
+        let turn = is_code.then(|| Turn {
+            context: job.context_in(root),
+            user: job.user.as_ref().unwrap_or(&root.settings.user).clone(),
             is_last: job.last,
         });
-        self.submit(id, &request, turn, job.timeout)
+        self.submit(id, &self.request_for(job, id), turn, job.timeout)
+    }
+
+    pub(crate) fn request_for(&self, job: &Job, id: JobId) -> Request<'static> {
+        let root = &self.origin.metadata.root;
+        job.request(id, root, root.directory(&self.attachment.layout))
     }
 
     pub(crate) fn next_id(&mut self) -> JobId {
@@ -53,15 +65,10 @@ impl Sandbox {
         })?;
         self.session.flush();
         self.session.track(id, turn, timeout);
-        Ok(id)
-    }
-
-    /// Takes over a job that was running when this sandbox's snapshot was saved.
-    pub fn attach(&mut self, id: JobId) -> Result<()> {
-        if self.session.is_tracking(id) || !self.inherited_jobs.contains(&id.0) {
-            return Err(Error::Invalid(format!("there is no job {id} to attach to")));
+        if matches!(request, Request::File(..)) {
+            self.session.make_private(id);
         }
-        self.submit(id, &Request::Attach(id), None, None).map(drop)
+        Ok(id)
     }
 
     /// Collects what the job `id` has yet to produce. Other jobs' events are kept for later.
@@ -90,7 +97,7 @@ impl Sandbox {
         self.event(None, limit, others)
     }
 
-    fn event(
+    pub(crate) fn event(
         &mut self,
         only: Option<JobId>,
         limit: Option<Instant>,
@@ -130,8 +137,14 @@ impl Sandbox {
         let number @ 1..=64 = signal.cast_unsigned() else {
             return Err(Error::Invalid(format!("there is no signal {signal}")));
         };
+        self.wake()?;
         self.send(&Request::Signal(id, Signal { number }));
         Ok(())
+    }
+
+    /// Changes the size of a job's terminal.
+    pub fn resize(&mut self, id: JobId, size: Terminal) {
+        self.send(&Request::Resize(id, size.into()));
     }
 
     fn send(&mut self, request: &Request<'_>) {
@@ -139,10 +152,39 @@ impl Sandbox {
         self.session.flush();
     }
 
-    /// Connects to a vsock `port` of the guest. If nothing listens there, the stream just ends.
-    pub fn connect(&mut self, port: u32) -> Result<std::os::unix::net::UnixStream> {
-        self.wake()?;
-        self.session.flush();
-        Ok(self.monitor.connect(port, false)?)
+    /// Waits until the guest has done all that it has been told, and all that it has said is here.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        match self.ask(&Request::Ping, ANSWER_TIME)? {
+            Some(Answer::Pong) => Ok(()),
+            _ => Err(self.give_up("the guest does not answer")),
+        }
+    }
+
+    /// Waits for a job of a build, which is `what` if it fails.
+    pub(crate) fn await_success(
+        &mut self,
+        id: JobId,
+        what: &'static str,
+        build: &Build<'_>,
+    ) -> Result<()> {
+        let mut said = Tail::default();
+        loop {
+            build.check()?;
+            match self.event(Some(id), Some(Instant::now() + CANCEL_TIME), &[])? {
+                Some(Event::Output(_, Stream::Stdout | Stream::Stderr, bytes)) => said.push(&bytes),
+                Some(Event::Finished(_, outcome)) if outcome.status == 0 => return Ok(()),
+                Some(Event::Finished(_, outcome)) => {
+                    return Err(Error::failed(what, outcome, said));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Kills a job whose events nobody will take.
+    pub(crate) fn abandon(&mut self, id: JobId) {
+        if self.session.abandon(id) {
+            self.send(&Request::Kill(id));
+        }
     }
 }

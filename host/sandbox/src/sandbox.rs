@@ -15,7 +15,7 @@ use crate::disk::Disk;
 use crate::layout::Layout;
 use crate::origin::Origin;
 use crate::session::{Answer, Broken, Session};
-use crate::{Error, Result};
+use crate::{Context, Error, Result};
 
 /// How long a guest may take to mount its directories.
 const ARRANGE_TIME: Duration = Duration::from_secs(60);
@@ -38,7 +38,7 @@ pub struct Sandbox {
     pub(crate) packs: Vec<Part>,
     pub(crate) disk: Option<Disk>,
     pub(crate) last_job: u32,
-    /// The jobs that were running in the snapshot that the guest last came from.
+    /// The jobs that can be attached to: those of the last snapshot, and those in the background.
     pub(crate) inherited_jobs: Vec<u32>,
     /// Whether the guest has yet to be made unlike its siblings. If it has nothing to go on with,
     /// that waits for the first job, so that it wakes once for both.
@@ -81,9 +81,15 @@ impl Sandbox {
         self.packs.clone_from(&origin.snapshot.packs);
         self.last_job = self.last_job.max(metadata.last_job);
         self.inherited_jobs.clone_from(&metadata.jobs);
+        self.session.earlier_cells.clone_from(&metadata.cells);
         self.is_frozen_copy = true;
         if metadata.pristine {
-            self.session.interpreter = Some(metadata.root.user.clone());
+            let root = &metadata.root;
+            let warm = root
+                .rehearsal
+                .iter()
+                .map(|_| Context::unnamed(root.language));
+            (self.session.interpreters).extend(warm.map(|it| (it, root.settings.user.clone())));
         } else {
             self.wake()?;
             self.session.flush();

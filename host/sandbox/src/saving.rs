@@ -300,6 +300,7 @@ impl Sandbox {
                 .as_secs(),
             last_job: self.last_job,
             jobs,
+            cells: self.session.cells(),
             pristine: false,
             ..self.origin.metadata.clone()
         };

@@ -3,20 +3,21 @@
 //! Nothing that the guest says is believed. What it sends is bounded by the credit that it was
 //! given, and no wait for it is endless unless the caller has asked for one.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use keiki_protocol::{
-    Credit, Decoder, Event as Frame, Failure, JobId, Kind, MAX_DATA_BYTES, Request, WINDOW_BYTES,
+    Credit, Decoder, Event as Frame, Failure, INTERRUPT_TIME, JobId, Kind, Listing, MAX_DATA_BYTES,
+    Request, WINDOW_BYTES,
 };
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use crate::{Captured, Event, Outcome, Reason, Stream, printable};
+use crate::{Captured, Context, Event, Outcome, Reason, Stream, printable};
 
 const WINDOW: usize = WINDOW_BYTES as usize;
 /// Credit is granted once the caller has taken this much of a stream.
@@ -44,15 +45,26 @@ pub(crate) enum Answer {
     Welcome,
     Frozen(Vec<u32>),
     Pong,
+    Listing(Listing),
     /// Why the workspace could not be arranged.
     Unarranged(String),
 }
 
-/// A job's use of the interpreter.
+/// A job's use of an interpreter.
 pub(crate) struct Turn {
+    pub(crate) context: Context,
     pub(crate) user: String,
     /// Whether the interpreter is spent afterwards.
     pub(crate) is_last: bool,
+}
+
+/// Who takes a job's events.
+#[derive(Clone, Copy, PartialEq)]
+enum Audience {
+    Anyone,
+    /// Only one who asks for that job's.
+    Owner,
+    Nobody,
 }
 
 struct JobState {
@@ -73,6 +85,7 @@ struct JobState {
     events: VecDeque<(u64, Event)>,
     /// Whether an [`Event::InputRoom`] is among them.
     has_room_event: bool,
+    audience: Audience,
 }
 
 pub(crate) struct Session {
@@ -91,8 +104,10 @@ pub(crate) struct Session {
     pub(crate) answer: Option<Answer>,
     /// How many have not been answered.
     pings: usize,
-    /// The user as whom an interpreter is known to be running.
-    pub(crate) interpreter: Option<String>,
+    /// The interpreters that are known to be running, and as whom.
+    pub(crate) interpreters: BTreeMap<Context, String>,
+    /// The cells that were detached or inherited, and may still be keeping their contexts busy.
+    pub(crate) earlier_cells: BTreeMap<u32, Context>,
 }
 
 impl Session {
@@ -108,7 +123,8 @@ impl Session {
             delivered: 0,
             answer: None,
             pings: 0,
-            interpreter: None,
+            interpreters: BTreeMap::new(),
+            earlier_cells: BTreeMap::new(),
         }
     }
 
@@ -141,7 +157,13 @@ impl Session {
                 Err(Errno::AGAIN) => return,
                 Err(_) => self.outbox.len(),
             };
+            let was_full = self.outbox.len() >= WINDOW;
             self.outbox.drain(..gone);
+            if was_full && self.outbox.len() < WINDOW {
+                // Jobs with credit may have been refused input for want of room here.
+                let ids = Vec::from_iter(self.jobs.keys().copied());
+                ids.into_iter().for_each(|id| self.announce_room(id));
+            }
             self.until_credited = self.until_credited.saturating_sub(gone);
         }
     }
@@ -159,6 +181,7 @@ impl Session {
             flows: Default::default(),
             events: VecDeque::new(),
             has_room_event: false,
+            audience: Audience::Anyone,
         };
         self.jobs.insert(id, state);
         self.start_clocks();
@@ -168,12 +191,53 @@ impl Session {
         self.jobs.contains_key(&id)
     }
 
+    /// Every cell that may not have ended, with its context.
+    pub(crate) fn cells(&self) -> BTreeMap<u32, Context> {
+        let tracked = (self.jobs.iter())
+            .filter_map(|(id, job)| Some((id.0, job.turn.as_ref()?.context.clone())));
+        self.earlier_cells
+            .clone()
+            .into_iter()
+            .chain(tracked)
+            .collect()
+    }
+
+    /// Keeps a job's events from those who ask for any job's.
+    pub(crate) fn make_private(&mut self, id: JobId) {
+        self.jobs
+            .entry(id)
+            .and_modify(|job| job.audience = Audience::Owner);
+    }
+
+    /// Expects no more frames about a job, and returns the events that are left.
+    pub(crate) fn untrack(&mut self, id: JobId) -> Vec<Event> {
+        let Some(JobState { events, turn, .. }) = self.jobs.remove(&id) else {
+            return Vec::new();
+        };
+        self.earlier_cells.extend(turn.map(|it| (id.0, it.context)));
+        self.delivered += events.len() as u64;
+        self.owed.retain(|it| it.0 != id);
+        events.into_iter().map(|it| it.1).collect()
+    }
+
+    /// Drops a job's events from now on. Returns whether it is still running.
+    pub(crate) fn abandon(&mut self, id: JobId) -> bool {
+        match self.running(id) {
+            Ok(job) => job.audience = Audience::Nobody,
+            Err(_) => _ = self.untrack(id),
+        }
+        self.is_tracking(id)
+    }
+
     fn start_clocks(&mut self) {
-        let mut interpreter_is_free = true;
+        let mut busy = BTreeSet::from_iter(self.earlier_cells.values().cloned());
         for job in self.jobs.values_mut().filter(|job| !job.has_ended) {
             let delay = match &job.turn {
-                Some(_) if !std::mem::take(&mut interpreter_is_free) => continue,
-                Some(turn) if self.interpreter.as_ref() != Some(&turn.user) => RESTART_TIME,
+                Some(turn) if !busy.insert(turn.context.clone()) => continue,
+                Some(turn) if self.interpreters.get(&turn.context) != Some(&turn.user) => {
+                    RESTART_TIME
+                }
+                Some(turn) if !turn.is_last => INTERRUPT_TIME,
                 _ => Duration::ZERO,
             };
             if job.deadline.is_none() {
@@ -219,7 +283,13 @@ impl Session {
 
     /// The oldest event that has arrived, for the job `only` or for any.
     pub(crate) fn take_event(&mut self, only: Option<JobId>) -> Option<Event> {
-        let oldest = |(id, job): (&JobId, &JobState)| Some((job.events.front()?.0, *id));
+        let oldest = |(id, job): (&JobId, &JobState)| {
+            let (number, _) = job
+                .events
+                .front()
+                .filter(|_| job.audience == Audience::Anyone)?;
+            Some((*number, *id))
+        };
         let id = only.or_else(|| Some(self.jobs.iter().filter_map(oldest).min()?.1))?;
         let job = self.jobs.get_mut(&id)?;
         let (_, event) = job.events.pop_front()?;
@@ -328,15 +398,14 @@ impl Session {
         match frame {
             Frame::Welcome(_) => self.answer = Some(Answer::Welcome),
             Frame::Frozen(frozen) => self.answer = Some(Answer::Frozen(frozen.jobs)),
+            Frame::Listing(listing) => self.answer = Some(Answer::Listing(listing)),
             Frame::Stdout(id, bytes) => self.take_output(id, Stream::Stdout, bytes)?,
             Frame::Stderr(id, bytes) => self.take_output(id, Stream::Stderr, bytes)?,
             Frame::Results(id, bytes) => self.take_output(id, Stream::Results, bytes)?,
             Frame::Credit(id, credit) => {
                 let job = self.running(id)?;
                 job.input_room = WINDOW.min(job.input_room + credit.bytes as usize);
-                if !std::mem::replace(&mut job.has_room_event, true) {
-                    self.report(id, Event::InputRoom(id));
-                }
+                self.announce_room(id);
             }
             Frame::Exit(id, exit) => self.finish(id, exit.into())?,
             Frame::Failed(id, failure) => self.finish(id, failure.into())?,
@@ -362,6 +431,15 @@ impl Session {
             Frame::Unknown(..) => {}
         }
         Ok(())
+    }
+
+    fn announce_room(&mut self, id: JobId) {
+        if let Ok(job) = self.running(id)
+            && job.input_room > 0
+            && !std::mem::replace(&mut job.has_room_event, true)
+        {
+            self.report(id, Event::InputRoom(id));
+        }
     }
 
     fn running(&mut self, id: JobId) -> Result<&mut JobState, Broken> {
@@ -406,10 +484,28 @@ impl Session {
     pub(crate) fn finish(&mut self, id: JobId, outcome: Outcome) -> Result<(), Broken> {
         let job = self.running(id)?;
         job.has_ended = true;
-        if let Some(Turn { user, is_last }) = job.turn.take() {
-            self.interpreter = (!is_last && outcome.reason == Reason::Exited).then_some(user);
+        let (audience, turn) = (job.audience, job.turn.take());
+        // One that has had its turn shows that those before it have had theirs.
+        let freed = turn
+            .as_ref()
+            .filter(|_| outcome.error.is_none() && outcome.reason != Reason::Signal);
+        (self.earlier_cells).retain(|earlier, context| {
+            *earlier != id.0 && Some(&*context) != freed.map(|it| &it.context)
+        });
+        match turn {
+            Some(turn) if turn.is_last || outcome.interpreter_ended => {
+                _ = self.interpreters.remove(&turn.context)
+            }
+            // Otherwise it may have been refused or cancelled before an interpreter had started.
+            Some(turn) if outcome.error.is_none() && outcome.reason != Reason::Signal => {
+                self.interpreters.insert(turn.context, turn.user);
+            }
+            _ => {}
         }
-        self.report(id, Event::Finished(id, outcome));
+        match audience {
+            Audience::Nobody => _ = self.untrack(id),
+            _ => self.report(id, Event::Finished(id, outcome)),
+        }
         self.start_clocks();
         Ok(())
     }

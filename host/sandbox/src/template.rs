@@ -3,111 +3,83 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use keiki_recipe::{Recipe, Start};
 use serde::{Deserialize, Serialize};
 
 use crate::home::{check_name, names_in, remove_tree};
-use crate::metadata::Metadata;
-use crate::{Build, Error, Home, Machine, Result};
+use crate::root::Root;
+use crate::{Build, Error, Home, Language, Machine, Result};
 
-const FORMAT_VERSION: u32 = 1;
-/// Beside a root image, this says that a snapshot outside the home needs it.
-const KEEP_FILE: &str = "needed-by-snapshots";
-const PLAIN_REHEARSAL: &str = "len(str(sum([1, 2.5]) * 2))";
-const DEFAULT_MEMORY_BYTES: u64 = 1 << 30;
-
-/// What a template is made from.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Recipe {
-    /// The stock template whose root image it uses.
-    pub base: String,
-    /// Python modules to import before the freeze, in place of the base's own.
-    pub preload: Option<Vec<String>>,
-    /// The number of vCPUs that its sandboxes get by default.
-    pub cpus: u8,
-    /// The RAM that they get by default.
-    pub memory_bytes: u64,
-}
-
-impl Recipe {
-    /// The stock template `base` as it comes.
-    pub fn stock(base: &str) -> Self {
-        Self {
-            base: base.into(),
-            preload: None,
-            cpus: 1,
-            memory_bytes: DEFAULT_MEMORY_BYTES,
-        }
-    }
-}
-
-/// A root image, and how programs run in it. A snapshot carries this too.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Root {
-    /// Relative to the home, so that the home can be moved.
-    pub(crate) image: PathBuf,
-    pub(crate) sha256: String,
-    /// `NAME=VALUE` entries.
-    pub(crate) env: Vec<String>,
-    pub(crate) user: String,
-    /// That user's id and group.
-    #[serde(default = "stock_ids")]
-    pub(crate) ids: (u32, u32),
-    /// A cell that stands for the first cell of any sandbox. It is run before the freeze, to record
-    /// the working set, and in each clone of a pool.
-    pub(crate) rehearsal: String,
-}
-
-fn stock_ids() -> (u32, u32) {
-    (1000, 1000)
-}
-
-impl Root {
-    /// Opens the image, unless other bytes have taken its place: a saved guest has cached some.
-    pub(crate) fn open_image(&self, home: &Home) -> Result<Vec<File>> {
-        let path = home.path().join(&self.image);
-        let problem =
-            match keiki_rootfs::sha256_of(&path).and_then(|sum| Ok((sum, File::open(&path)?))) {
-                Ok((sum, file)) if sum == self.sha256 => return Ok(vec![file]),
-                Ok(_) => "has been rebuilt since this was made with it".into(),
-                Err(error) => format!("cannot be opened ({error})"),
-            };
-        Err(Error::Image { path, problem })
-    }
-
-    /// Whom the guest sees as the owner of the workspace's files.
-    pub(crate) fn owner(&self) -> keiki_workspace::Owner {
-        let (uid, gid) = self.ids;
-        keiki_workspace::Owner { uid, gid }
-    }
-
-    pub(crate) fn keep_image(&self, home: &Home) -> Result<()> {
-        let path = home.path().join(&self.image).with_file_name(KEEP_FILE);
-        if !path.exists() {
-            File::create(&path).map_err(Error::file("create", &path))?;
-        }
-        Ok(())
-    }
-}
+pub(crate) const FORMAT_VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Manifest {
-    version: u32,
+    pub(crate) version: u32,
     pub(crate) root: Root,
-    /// Relative to the home.
-    pub(crate) kernel: PathBuf,
+    pub(crate) kernel: Kernel,
+    pub(crate) traits: Traits,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Kernel {
+    /// Relative to the home, so that the home can be moved.
+    pub(crate) path: PathBuf,
+    /// Whether every keiki can build it, so that it need not travel with the template.
+    pub(crate) is_stock: bool,
+}
+
+/// What a template says and an OCI image cannot. One that is built on another inherits these.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Traits {
+    /// `None` is whichever the image has.
+    pub(crate) language: Option<keiki_recipe::Language>,
     pub(crate) preload: Vec<String>,
-    cpus: u8,
-    memory_bytes: u64,
+    /// For some modules, a short cell that touches what most uses of the module touch.
+    pub(crate) rehearsals: Vec<(String, String)>,
+    pub(crate) start: Option<Start>,
+    pub(crate) workspace: Option<PathBuf>,
+    pub(crate) cpus: u8,
+    pub(crate) memory_bytes: u64,
+    pub(crate) disk_bytes: Option<u64>,
+    pub(crate) kernel_args: String,
+}
+
+impl Default for Traits {
+    fn default() -> Self {
+        Self {
+            language: None,
+            preload: Vec::new(),
+            rehearsals: Vec::new(),
+            start: None,
+            workspace: None,
+            cpus: 1,
+            memory_bytes: 1 << 30,
+            disk_bytes: None,
+            kernel_args: String::new(),
+        }
+    }
+}
+
+impl Traits {
+    pub(crate) fn machine(&self) -> Machine {
+        let mut machine = Machine::new(self.cpus, self.memory_bytes);
+        machine.disk_bytes = self.disk_bytes;
+        machine.kernel_args.clone_from(&self.kernel_args);
+        machine
+    }
 }
 
 /// A built template.
 #[derive(Clone, Debug)]
 pub struct Template {
     pub(crate) home: Home,
-    name: String,
+    pub(crate) name: String,
     pub(crate) manifest: Manifest,
+    /// Until it is stored, only its being open keeps a new image from being pruned.
+    pub(crate) open_image: Arc<[File]>,
 }
 
 impl Template {
@@ -131,16 +103,12 @@ impl Template {
             problem: format!("{path:?} is not a manifest ({error})"),
         };
         let Versioned { version } = serde_json::from_slice(&text).map_err(damaged)?;
-        if version > FORMAT_VERSION {
-            return Err(Error::Invalid(format!(
-                "the template {name:?} has format version {version}, and this keiki reads up to \
-                 {FORMAT_VERSION}; upgrade keiki"
-            )));
-        }
+        check_version(name, version)?;
         Ok(Self {
             home: home.clone(),
             name: name.into(),
             manifest: serde_json::from_slice(&text).map_err(damaged)?,
+            open_image: Arc::default(),
         })
     }
 
@@ -155,49 +123,9 @@ impl Template {
         }
     }
 
-    /// Builds the kernel and the root image, unless they are cached. This needs no KVM.
-    ///
-    /// The template can be [warmed](Self::warm) to see that it works before it is
-    /// [stored](Self::store).
-    pub fn build(home: &Home, name: &str, recipe: &Recipe, build: &Build<'_>) -> Result<Self> {
-        manifest_path(home, name)?;
-        Machine::new(recipe.cpus, recipe.memory_bytes).check()?;
-        // The image comes first, since it is the quicker to fail.
-        let image = keiki_rootfs::build_stock(&recipe.base, &home.cache(), build)?;
-        let kernel = keiki_kernel::build(&home.cache(), build)?;
-        let relative = |path: &Path| path.strip_prefix(home.path()).unwrap_or(path).to_owned();
-        let preload = recipe.preload.clone().unwrap_or(image.preload);
-        let rehearsals = (image.rehearsals.iter())
-            .filter(|(module, _)| preload.contains(module))
-            .map(|(_, cell)| cell.as_str());
-        let manifest = Manifest {
-            version: FORMAT_VERSION,
-            root: Root {
-                image: relative(&image.path),
-                sha256: image.sha256,
-                env: image
-                    .env
-                    .iter()
-                    .map(|(name, value)| format!("{name}={value}"))
-                    .collect(),
-                user: image.user,
-                ids: stock_ids(),
-                rehearsal: [PLAIN_REHEARSAL]
-                    .into_iter()
-                    .chain(rehearsals)
-                    .collect::<Vec<_>>()
-                    .join("\n"),
-            },
-            kernel: relative(&kernel.vmlinux),
-            preload,
-            cpus: recipe.cpus,
-            memory_bytes: recipe.memory_bytes,
-        };
-        Ok(Self {
-            home: home.clone(),
-            name: name.into(),
-            manifest,
-        })
+    /// Says whether a template could be stored under `name`.
+    pub fn check_name(name: &str) -> Result<()> {
+        check_name("template", name)
     }
 
     /// Makes this the template that its name stands for, and removes the warm snapshots that no
@@ -215,14 +143,12 @@ impl Template {
         names_in(&home.templates(), ".json")
     }
 
-    /// Removes the template `name`, its warm snapshots, and its root image unless another template
-    /// uses that or a snapshot has been saved with it outside the home. Sandboxes that are running
-    /// go on. A template that a [named](crate::Sandbox::save_as) snapshot needs is not removed.
+    /// Removes the template `name` and its warm snapshots. Its layers stay until a
+    /// [prune](Home::prune), and sandboxes that are running go on. A template that a
+    /// [named](crate::Sandbox::save_as) snapshot came from is not removed.
     pub fn remove(home: &Home, name: &str) -> Result<()> {
         let path = manifest_path(home, name)?;
-        let image = Self::open(home, name).map(|template| template.image());
         let snapshots = crate::catalog::all_metadata(home)?;
-        let image_of = |metadata: &Metadata| home.path().join(&metadata.root.image);
         let needy = snapshots
             .iter()
             .filter(|(_, it)| it.template == name && path.exists());
@@ -237,22 +163,7 @@ impl Template {
             ErrorKind::NotFound => Error::UnknownTemplate(name.into()),
             _ => Error::file("remove", &path)(error),
         })?;
-        remove_tree(&home.warm_snapshots(name))?;
-        let Ok(image) = image else { return Ok(()) };
-        // A template that cannot be read may be using it.
-        let is_elsewhere =
-            |other: &String| Self::open(home, other).is_ok_and(|t| t.image() != image);
-        match image.parent() {
-            Some(entry)
-                if entry.parent() == Some(&home.cache())
-                    && !entry.join(KEEP_FILE).exists()
-                    && snapshots.iter().all(|(_, it)| image_of(it) != image)
-                    && Self::list(home)?.iter().all(is_elsewhere) =>
-            {
-                remove_tree(entry)
-            }
-            _ => Ok(()),
-        }
+        remove_tree(&home.warm_snapshots(name))
     }
 
     /// The template's name.
@@ -260,41 +171,82 @@ impl Template {
         &self.name
     }
 
-    /// The root image's file.
-    pub fn image(&self) -> PathBuf {
-        self.home.path().join(&self.manifest.root.image)
+    /// Names the root image's contents.
+    pub fn image_id(&self) -> String {
+        self.manifest.root.image.to_string()
+    }
+
+    /// The size of the root image, with the layers that it shares. This fails if it is damaged.
+    pub fn image_bytes(&self) -> Result<u64> {
+        let image = self.manifest.root.image(&self.home)?;
+        Ok(image.open().map(|_| image.bytes())?)
+    }
+
+    /// The root image as one EROFS file, for another monitor. It is written when first asked for.
+    pub fn flat_image(&self, build: &Build<'_>) -> Result<PathBuf> {
+        Ok(self.manifest.root.image(&self.home)?.flat(build)?)
     }
 
     /// The files that are opened to use it, apart from a kernel and a warm snapshot.
-    pub fn files(&self) -> Vec<PathBuf> {
-        let manifest = manifest_path(&self.home, &self.name);
-        let digest = keiki_rootfs::digest_path(&self.image());
-        manifest.into_iter().chain([self.image(), digest]).collect()
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let mut files = self.manifest.root.image(&self.home)?.files();
+        files.push(manifest_path(&self.home, &self.name)?);
+        Ok(files)
     }
 
-    /// The SHA-256 of the root image, in hexadecimal.
-    pub fn image_sha256(&self) -> &str {
-        &self.manifest.root.sha256
-    }
-
-    /// keiki's own kernel, which the template boots unless a [`Machine`] names another.
+    /// The kernel that the template boots, unless a [`Machine`] names another.
     pub fn kernel(&self) -> PathBuf {
-        self.home.path().join(&self.manifest.kernel)
+        self.home.path().join(&self.manifest.kernel.path)
+    }
+
+    /// The language of code that names none.
+    pub fn language(&self) -> Language {
+        self.manifest.root.language
+    }
+
+    /// Whether that language's interpreter is in the warm snapshot. If not, it starts when needed.
+    pub fn has_warm_interpreter(&self) -> bool {
+        self.manifest.root.rehearsal.is_some()
     }
 
     /// The modules that its warm interpreter has imported.
     pub fn preload(&self) -> &[String] {
-        &self.manifest.preload
+        &self.manifest.traits.preload
+    }
+
+    /// The directory of its image that is the workspace of a sandbox which is given none.
+    pub fn seed(&self) -> Option<&Path> {
+        self.manifest.root.seed.as_deref()
+    }
+
+    /// What its image says to put before a command. [`Job::command`](crate::Job::command) does not.
+    pub fn entrypoint(&self) -> &[String] {
+        &self.manifest.root.settings.entrypoint
+    }
+
+    /// What its image says to put after the entry point, if there is no command.
+    pub fn default_command(&self) -> &[String] {
+        &self.manifest.root.settings.cmd
     }
 
     /// The machine that its sandboxes get by default.
     pub fn machine(&self) -> Machine {
-        Machine::new(self.manifest.cpus, self.manifest.memory_bytes)
+        self.manifest.traits.machine()
+    }
+}
+
+pub(crate) fn check_version(name: &str, version: u32) -> Result<()> {
+    match version {
+        ..=FORMAT_VERSION => Ok(()),
+        _ => Err(Error::Invalid(format!(
+            "the template {name:?} has format version {version}, and this keiki reads up to \
+             {FORMAT_VERSION}; upgrade keiki"
+        ))),
     }
 }
 
 pub(crate) fn manifest_path(home: &Home, name: &str) -> Result<PathBuf> {
-    check_name("template", name)?;
+    Template::check_name(name)?;
     Ok(home.templates().join(format!("{name}.json")))
 }
 

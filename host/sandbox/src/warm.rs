@@ -4,26 +4,20 @@ use std::arch::x86_64::__cpuid;
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use keiki_protocol::{JobId, Request, StartInterpreter};
 use keiki_snapshot::{Contents, Draft, WorkingSet};
 use keiki_toolchain::fingerprint;
 
 use crate::boot::CANCEL_TIME;
 use crate::home::remove_tree;
 use crate::metadata::Metadata;
+use crate::prune::note_use;
+use crate::warming::{WARM_TIME, first_command, run_first};
 use crate::{
-    Build, Captured, Error, Event, Job, Machine, Options, Prefetch, Result, Sandbox, Snapshot,
-    Template,
+    Build, Error, Job, Language, Machine, Options, Prefetch, Result, Sandbox, Snapshot, Template,
 };
 
-/// How long the interpreter may take to import its modules.
-const WARM_TIME: Duration = Duration::from_secs(900);
-/// The kernel tidies up after a process for a while, which every clone would otherwise do for itself.
-pub(crate) const SETTLE_TIME: Duration = Duration::from_millis(300);
-/// Enough for a crowded, emulated host.
-const REHEARSAL_TIME: Duration = Duration::from_secs(120);
 const RECORDINGS: usize = 3;
 /// Emulated hosts do not see each other's locks, so there only age shows that a half-made snapshot
 /// was left by a process that was killed.
@@ -36,11 +30,13 @@ impl Template {
         let path = store.join(self.key(machine)?);
         match Snapshot::load(&self.home, &path, true) {
             Err(Error::Snapshot(keiki_snapshot::Error::NotFound(_))) => {}
+            // It has just been evicted.
+            Err(Error::Snapshot(_)) if !path.exists() => {}
             Err(Error::Unrestorable(_)) => remove_tree(&path)?,
             Err(error @ Error::Snapshot(keiki_snapshot::Error::Damaged { .. })) => {
                 return Err(discard(&path, error));
             }
-            opened => return opened,
+            opened => return opened.inspect(|_| note_use(&path)),
         }
 
         let _lock = lock(&store, build)?;
@@ -50,13 +46,16 @@ impl Template {
             let unrecorded = staging.path().join("snapshot");
             self.freeze(machine, &unrecorded, build)?;
             build.step("recording the working set");
-            let working_set = record(&Snapshot::open(&self.home, &unrecorded)?, build)?;
-            publish(
-                &unrecorded,
-                &path,
-                &Metadata::new(self, machine),
-                working_set,
-            )?;
+            let frozen = Snapshot::open(&self.home, &unrecorded)?;
+            let working_set = record(&frozen, build)?;
+            let metadata = Metadata {
+                last_job: frozen.0.metadata.last_job,
+                jobs: frozen.0.metadata.jobs.clone(),
+                ..Metadata::new(self, machine)
+            };
+            drop(frozen);
+            publish(&unrecorded, &path, &metadata, working_set)?;
+            self.home.keep_warm_budget(&path);
         }
         Snapshot::load(&self.home, &path, true)
     }
@@ -97,13 +96,20 @@ impl Template {
         let inputs = format!(
             "{:?} {:?} {:?} {} {} {}",
             self.manifest.root,
-            self.manifest.preload,
+            (self.preload(), &self.manifest.traits.start),
             self.manifest.kernel,
             keiki_snapshot::FORMAT_VERSION,
             keiki_vmm::STATE_VERSION,
             env!("GUEST_INIT_SHA256"),
         );
         fingerprint([inputs.as_str()])
+    }
+
+    /// Whether a machine of this template, on some host, would use the warm snapshot at `path`.
+    pub(crate) fn may_use(&self, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+        path.parent() == Some(&self.home.warm_snapshots(self.name()))
+            && name.starts_with(self.generation().as_bytes())
     }
 
     /// They only take space, so this gives way to a process that is warming the template.
@@ -119,57 +125,33 @@ impl Template {
     fn freeze(&self, machine: &Machine, path: &Path, build: &Build<'_>) -> Result<()> {
         build.step("booting the template");
         let mut sandbox = self.boot(machine, build)?;
-        build.step("warming the interpreter");
-        let id = sandbox.next_id();
-        sandbox.submit(id, &self.start_request(id), None, Some(WARM_TIME))?;
-        await_success(&mut sandbox, build)?;
-        sandbox.run(&first_command())?;
-        std::thread::sleep(SETTLE_TIME);
+        self.prepare(&mut sandbox, build)?;
         build.step("saving the warm snapshot");
         sandbox.write_snapshot(path).map(drop)
-    }
-
-    pub(crate) fn start_request(&self, id: JobId) -> Request<'static> {
-        let root = &self.manifest.root;
-        let start = StartInterpreter {
-            argv: vec![b"python3".to_vec()],
-            env: root
-                .env
-                .iter()
-                .map(|entry| entry.clone().into_bytes())
-                .collect(),
-            user: root.user.clone(),
-            preload: self.manifest.preload.clone(),
-            rehearsal: root.rehearsal.clone(),
-            ..StartInterpreter::default()
-        };
-        Request::StartInterpreter(id, start)
     }
 }
 
 impl Snapshot {
-    /// The throwaway cell that stands for any first cell.
-    pub(crate) fn rehearsal(&self) -> &str {
-        &self.0.metadata.root.rehearsal
+    /// Runs the job that stands for any first job, unless a user's code may be running.
+    pub(crate) fn rehearse(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let Metadata { root, pristine, .. } = &self.0.metadata;
+        let job = match (&root.rehearsal, root.language) {
+            _ if !pristine => return Ok(()),
+            (Some(cell), Language::Python) => {
+                // In a namespace of its own, it leaves no name behind.
+                let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
+                let (body, last) = (serde_json::json!(body), serde_json::json!(last));
+                Job::code(format!(
+                    "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
+                ))
+            }
+            _ => self.first_job(),
+        };
+        run_first(sandbox, job, &Build::unattended())
     }
 
-    /// Runs the throwaway cell, unless the interpreter holds a user's code, which may be running.
-    pub(crate) fn rehearse(&self, sandbox: &mut Sandbox) -> Result<()> {
-        if !self.0.metadata.pristine {
-            return Ok(());
-        }
-        // In a namespace of its own, it leaves no name behind.
-        let cell = self.rehearsal();
-        let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
-        let (body, last) = (serde_json::json!(body), serde_json::json!(last));
-        let mut job = Job::code(format!(
-            "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
-        ));
-        job.timeout = Some(REHEARSAL_TIME);
-        match sandbox.run(&job)? {
-            output if output.outcome.status == 0 => Ok(()),
-            output => Err(Error::interpreter(output.outcome, output.stderr)),
-        }
+    fn first_job(&self) -> Job {
+        (self.0.metadata.root.rehearsal.as_ref()).map_or_else(first_command, Job::code)
     }
 }
 
@@ -189,6 +171,7 @@ fn publish(
     let published = Draft::new(path, source.memory.map().pages).and_then(|mut draft| {
         // The emulated host's share loses track of an open file whose first link is removed.
         draft.take_layers(source.memory)?;
+        draft.take_disk(source.disk)?;
         draft.commit(&contents)
     });
     match published {
@@ -198,28 +181,9 @@ fn publish(
     }
 }
 
-/// Fills caches that every later command uses.
-pub(crate) fn first_command() -> Job {
-    Job::command(["true"])
-}
-
 /// Removes a warm snapshot that has failed with `error`.
 pub(crate) fn discard(path: &Path, error: Error) -> Error {
     remove_tree(path).map_or_else(|stuck| stuck, |()| Error::Discarded(Box::new(error)))
-}
-
-/// Waits for the sandbox's only job.
-fn await_success(sandbox: &mut Sandbox, build: &Build<'_>) -> Result<()> {
-    let mut said = Captured::default();
-    loop {
-        build.check()?;
-        match sandbox.next_event(Some(Instant::now() + CANCEL_TIME), &[])? {
-            Some(Event::Output(_, _, bytes)) => said.push(&bytes),
-            Some(Event::Finished(_, outcome)) if outcome.status == 0 => return Ok(()),
-            Some(Event::Finished(_, outcome)) => return Err(Error::interpreter(outcome, said)),
-            _ => {}
-        }
-    }
 }
 
 fn record(snapshot: &Snapshot, build: &Build<'_>) -> Result<WorkingSet> {
@@ -229,8 +193,7 @@ fn record(snapshot: &Snapshot, build: &Build<'_>) -> Result<WorkingSet> {
     };
     let once = || {
         let mut sandbox = snapshot.spawn(&options)?;
-        sandbox.start(&Job::code(snapshot.rehearsal()))?;
-        await_success(&mut sandbox, build)?;
+        run_first(&mut sandbox, snapshot.first_job(), build)?;
         Ok::<_, Error>(sandbox.monitor.working_set()?)
     };
     // The first run also brings the pages into the host's cache.

@@ -14,6 +14,7 @@ use std::time::Duration;
 use keiki_toolchain::{IoContext, Job};
 
 use self::recipe::Recipe;
+pub use self::recipe::SUITE;
 use crate::store::{TEMPORARY, name_for};
 use crate::{Hold, LayerId, Memo, Result, Store};
 
@@ -32,6 +33,8 @@ pub struct Stock {
     pub env: Vec<(String, String)>,
     /// The account that programs run as.
     pub user: String,
+    /// The language of its warm interpreter, as a recipe names it, if it is not left to be found.
+    pub language: Option<&'static str>,
     /// The Python modules that a warm interpreter should have imported.
     pub preload: Vec<String>,
     /// For some modules, a short cell that touches what most uses of the module touch.
@@ -70,6 +73,7 @@ fn get_or_build(recipe: &Recipe, store: &Store, job: &Job<'_>) -> Result<Stock> 
         layers: memo.layers,
         env: recipe::ENV.iter().chain(recipe.env).map(owned).collect(),
         user: recipe::USER.to_owned(),
+        language: recipe.language,
         preload: recipe.preload.iter().copied().map(str::to_owned).collect(),
         rehearsals: recipe.rehearsals.iter().map(owned).collect(),
     })

@@ -6,7 +6,7 @@ use crate::limits::within;
 use crate::{Error, Result};
 
 /// The Debian release that stock images are made of.
-const SUITE: &str = "trixie";
+pub const SUITE: &str = "trixie";
 /// That release's Python, which decides the wheels to fetch.
 pub(super) const PYTHON_VERSION: &str = "3.13";
 /// The ordinary account that `base.sh` makes.
@@ -46,6 +46,7 @@ pub(super) struct Recipe {
     /// A shell script that runs in the image, beside the directory `wheels`.
     setup: &'static str,
     pub(super) env: &'static [(&'static str, &'static str)],
+    pub(super) language: Option<&'static str>,
     pub(super) preload: &'static [&'static str],
     pub(super) rehearsals: &'static [(&'static str, &'static str)],
 }
@@ -62,6 +63,7 @@ impl Recipe {
             "python" => Self {
                 requirements: template!("python/requirements.txt"),
                 env: &[("MPLBACKEND", "Agg")],
+                language: Some("python"),
                 preload: &["numpy", "pandas"],
                 rehearsals: &[(
                     "numpy",
@@ -73,6 +75,7 @@ impl Recipe {
                 )
             },
             "node" => Self {
+                language: Some("javascript"),
                 // Where `npm install --global` puts things, for the user and for root.
                 env: &[(
                     "NODE_PATH",

@@ -63,7 +63,7 @@ impl<'a> Firecracker<'a> {
             "boot-source": {"kernel_image_path": kernel, "initrd_path": initramfs, "boot_args": files.command_line},
             "machine-config": size(machine, false),
             "drives": [],
-            "pmem": [{"id": "root", "path_on_host": settings.template.image(), "read_only": true}],
+            "pmem": [{"id": "root", "path_on_host": settings.flat_image, "read_only": true}],
             "vsock": {"guest_cid": 3, "uds_path": VSOCK},
         });
         if let Some((usual, more)) = config.as_object_mut().zip(more.as_object()) {

@@ -149,7 +149,8 @@ impl<'a> Field<'a> {
     ) -> Result<(Box<dyn Guest + 'g>, std::time::Duration, Mark)> {
         if self.settings.cold_cache {
             host::evict(&contender.files())?;
-            host::evict(&self.settings.template.image())?;
+            host::evict(&self.settings.flat_image)?;
+            (self.settings.template.files()?.iter()).try_for_each(|it| host::evict(it))?;
         }
         let began = now();
         let mut guest = contender.start()?;

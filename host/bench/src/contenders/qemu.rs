@@ -58,7 +58,7 @@ impl<'a> Qemu<'a> {
         .cannot("listen on vsock for QEMU's guest")?;
         // Addresses are the whole host's, and QEMU fails if this one is taken.
         let cid = (1 << 30) + std::process::id();
-        let image = option_value(&template.image());
+        let image = option_value(&self.settings.flat_image);
         let memory = format!("{}M", machine.memory_bytes >> 20);
         let mut command = Command::new(&self.program);
         (command.args(["-machine", MACHINE, "-accel", "kvm", "-cpu", "host"]))

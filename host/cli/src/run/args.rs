@@ -4,47 +4,68 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
-use keiki_sandbox::{Job, MAX_VCPUS, Machine, Options, Program};
+use keiki_sandbox::{Job, Language, MAX_VCPUS, Machine, Options, Program, Template};
 
 use super::files::Files;
+use super::ports::Publish;
+use super::script::{self, Neighbours};
 use super::source::Workspace;
 use super::{env_file, keep, workspace};
-use crate::units;
+use crate::{terminal, units};
 
 #[derive(clap::Args)]
 #[command(
-    group = ArgGroup::new("program").required(true),
+    group = ArgGroup::new("program"),
     group = ArgGroup::new("files").multiple(true),
-    override_usage = "keiki run [OPTIONS] (--code TEXT | --file PATH | -- COMMAND [ARG...])",
+    override_usage = "keiki run [OPTIONS] (--code TEXT | --file PATH [-- ARG...] | -- COMMAND [ARG...])",
     after_help = "Exits with the job's status: 124 for a timeout, 125 for keiki's own failure, 126 \
                   and 127 as a shell does, and 128+N for signal N."
 )]
 pub(crate) struct Args {
-    /// Python to run in the warm interpreter; its last expression is printed
+    /// Code to run in the warm interpreter; its last expression is printed
     #[arg(
         long,
         group = "program",
         value_name = "TEXT",
-        allow_hyphen_values = true
+        allow_hyphen_values = true,
+        conflicts_with = "command"
     )]
     code: Option<String>,
-    /// A Python file of this machine to run in the warm interpreter
+    /// A Python or JavaScript file of this machine to run in the warm interpreter
     #[arg(long, group = "program", value_name = "PATH")]
     file: Option<PathBuf>,
-    /// A command of the guest, and its arguments
-    #[arg(last = true, group = "program")]
+    /// A command of the guest and its arguments, or the arguments of a --file [default: the image's]
+    #[arg(last = true, required_unless_present_any = ["program", "image", "template"])]
     command: Vec<OsString>,
+    /// Take over a command that is in the background of the snapshot
+    #[arg(long, group = "program", value_name = "ID", requires = "from", conflicts_with_all = ["command", "timeout"])]
+    pub(super) attach: Option<u32>,
+    /// The language of the code: python or javascript [default: the file's, or the template's]
+    #[arg(long, value_name = "NAME")]
+    language: Option<Language>,
+    /// Run the code in a context of this name, which has variables of its own
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
 
-    /// The template to clone
-    #[arg(long, value_name = "NAME", default_value = "python")]
-    pub(super) template: String,
+    /// The template to clone [default: python, or node for JavaScript]
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// An OCI image in its place: a registry reference, oci:DIR or docker-archive:FILE
+    #[arg(long, value_name = "REF", conflicts_with = "template")]
+    pub(super) image: Option<String>,
+    /// Ask the registry again what the image's tag stands for
+    #[arg(long, requires = "image")]
+    pub(super) pull: bool,
+    /// Put this before the command in place of the image's entry point; "" for nothing
+    #[arg(long, value_name = "PROGRAM", conflicts_with = "program")]
+    entrypoint: Option<OsString>,
     /// Resume a snapshot that --save has stored, in place of a template
-    #[arg(long, value_name = "NAME", group = "files", conflicts_with_all = ["template", "cpus", "kernel", "kernel_args"])]
+    #[arg(long, value_name = "NAME", group = "files", conflicts_with_all = ["template", "image", "cpus", "disk", "kernel", "kernel_args"])]
     pub(super) from: Option<String>,
     /// Resume it even if files that its guest had read have changed since
     #[arg(long, requires = "from")]
@@ -68,6 +89,15 @@ pub(crate) struct Args {
     /// Forward a terminal's input too; piped input always is
     #[arg(short, long, help_heading = "Environment")]
     interactive: bool,
+    /// Give the command a terminal, and yours to it
+    #[arg(short, long, conflicts_with_all = ["code", "file", "json"], help_heading = "Environment")]
+    pub(super) tty: bool,
+    /// Leave the command in the background of the snapshot, and print its id
+    #[arg(short, long, requires = "save", conflicts_with_all = ["program", "json", "publish", "changes"], help_heading = "Environment")]
+    pub(super) detach: bool,
+    /// Forward a TCP port of this machine, on loopback by default, to the guest; may be repeated
+    #[arg(short, long, value_name = "[[ADDRESS:]PORT:]GUEST_PORT", value_parser = Publish::parse, help_heading = "Environment")]
+    pub(super) publish: Vec<Publish>,
 
     /// End the job after this long, such as 30s or 5m [default: never]
     #[arg(long, value_name = "DURATION", value_parser = units::duration, help_heading = "Limits")]
@@ -81,6 +111,9 @@ pub(crate) struct Args {
     /// The number of CPUs [default: the template's]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_VCPUS.into()), help_heading = "Limits")]
     cpus: Option<u8>,
+    /// Put what the guest writes to its root on a sparse disk of this size [default: in RAM]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = "Limits")]
+    disk: Option<u64>,
 
     /// Boot this ELF vmlinux or bzImage in place of keiki's kernel
     #[arg(long, value_name = "PATH", help_heading = "Kernel")]
@@ -104,14 +137,21 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(super) fn job(&self, files: &mut Files, workspace: &Workspace) -> Result<Job> {
+    pub(super) fn job(
+        &self,
+        files: &mut Files,
+        workspace: &Workspace,
+    ) -> Result<(Job, Neighbours)> {
+        let (mut neighbours, args) = (Neighbours::new(), self.command.clone());
         let mut job = Job::new(match (&self.code, &self.file) {
             (Some(code), _) => Program::Code(code.clone()),
-            (_, Some(path)) => Program::Script {
-                source: files.read(path)?,
-                name: name_in_guest(path, workspace),
-            },
-            _ => Program::Command(self.command.clone()),
+            (_, Some(path)) => {
+                let (source, name);
+                source = files.read(path)?;
+                (name, neighbours) = script::place(path, &source, workspace)?;
+                Program::Script { name, source, args }
+            }
+            _ => Program::Command(args),
         });
         for path in &self.env_file {
             let entries = env_file::parse(&files.read(path)?);
@@ -135,10 +175,54 @@ impl Args {
         }
         job.user = self.user.clone();
         job.directory = self.workdir.clone();
-        job.stdin = self.interactive || is_piped();
+        job.stdin = self.interactive || self.tty || (!self.detach && is_piped());
+        job.terminal = self.tty.then(terminal::size);
+        (job.language, job.context) = (self.language(), self.context.clone());
         (job.timeout, job.memory_bytes, job.pids) = (self.timeout, self.memory, self.pids);
         job.last = self.keep.save.is_none();
-        Ok(job)
+        Ok((job, neighbours))
+    }
+
+    fn language(&self) -> Option<Language> {
+        self.language
+            .or_else(|| script::language_of(self.file.as_ref()?))
+    }
+
+    pub(super) fn template(&self) -> &str {
+        match (&self.template, self.language()) {
+            (Some(name), _) => name,
+            (_, Some(Language::JavaScript)) => "node",
+            _ => "python",
+        }
+    }
+
+    /// Fills in a command from its image, as `docker run` does.
+    pub(super) fn complete(&self, job: &mut Job, template: Option<&Template>) -> Result<()> {
+        let (Program::Command(argv), None) = (&mut job.program, self.attach) else {
+            return Ok(());
+        };
+        let words = |list: &[String]| Vec::from_iter(list.iter().map(OsString::from));
+        let (entrypoint, default) = match (&self.entrypoint, template) {
+            (None, Some(it)) => (words(it.entrypoint()), words(it.default_command())),
+            (own, _) => (
+                own.iter().filter(|it| !it.is_empty()).cloned().collect(),
+                Vec::new(),
+            ),
+        };
+        *argv = [
+            entrypoint,
+            if argv.is_empty() {
+                default
+            } else {
+                argv.clone()
+            },
+        ]
+        .concat();
+        ensure!(
+            !argv.is_empty(),
+            "the image has no command of its own; give --code, --file or -- COMMAND"
+        );
+        Ok(())
     }
 
     pub(super) fn options(&self) -> Result<Options> {
@@ -151,22 +235,15 @@ impl Args {
     pub(super) fn machine(&self, mut machine: Machine) -> Machine {
         machine.cpus = self.cpus.unwrap_or(machine.cpus);
         machine.kernel = self.kernel.clone();
-        machine.kernel_args = self.kernel_args.clone().unwrap_or_default();
+        machine.disk_bytes = self.disk.or(machine.disk_bytes);
+        if let Some(more) = &self.kernel_args {
+            machine.kernel_args = format!("{} {more}", machine.kernel_args).trim().into();
+        }
         if let Some(bytes) = self.memory {
             machine.make_room_for(bytes);
         }
         machine
     }
-}
-
-/// A file inside the workspace has its path there, so that it can find its neighbours.
-fn name_in_guest(file: &Path, workspace: &Workspace) -> PathBuf {
-    let within = || {
-        let directory = workspace.directory.as_ref()?.canonicalize().ok()?;
-        let file = file.canonicalize().ok()?;
-        Some(workspace.path.join(file.strip_prefix(directory).ok()?))
-    };
-    within().unwrap_or_else(|| file.file_name().unwrap_or_default().into())
 }
 
 /// A name alone stands for the caller's own variable, if there is one.

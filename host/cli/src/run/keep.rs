@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::ArgGroup;
 use keiki_sandbox::{
-    Changes, Home, Masked, Outcome, PatchOptions, Reason, Sandbox, Snapshot, Treatment,
-    WorkspaceMode, printable,
+    Changes, Home, Masked, PatchOptions, Sandbox, Snapshot, Treatment, WorkspaceMode, printable,
 };
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
@@ -30,6 +29,9 @@ pub(super) struct Args {
     /// Put new files in those even if git would ignore them
     #[arg(long, requires = "changes")]
     include_ignored: bool,
+    /// Write the code's figures and other results into DIR, as files
+    #[arg(long, value_name = "DIR")]
+    pub(super) artifacts: Option<PathBuf>,
     /// Save the sandbox as it is at the end, in place of any snapshot of that name
     #[arg(long, value_name = "NAME")]
     pub(super) save: Option<String>,
@@ -57,7 +59,7 @@ impl Args {
             "--patch and --output need the workspace mode copy, and this one is {mode}"
         );
         (self.save.iter()).try_for_each(|name| Snapshot::check_name(home, name))?;
-        let mut writable = Vec::new();
+        let mut writable = Vec::from_iter(self.artifacts.clone());
         if let Some(path) = &self.patch {
             ensure!(
                 path != "-",
@@ -96,12 +98,12 @@ impl Args {
         self.patch.is_some() || self.output.is_some()
     }
 
-    /// A job that was killed has taken its interpreter along, so it replaces no snapshot.
-    pub(super) fn save(&self, home: &Home, sandbox: &mut Sandbox, outcome: &Outcome) -> Result<()> {
+    /// A job that was killed has spoilt the sandbox, which then replaces no snapshot.
+    pub(super) fn save(&self, home: &Home, sandbox: &mut Sandbox, is_spoilt: bool) -> Result<()> {
         let Some(name) = &self.save else {
             return Ok(());
         };
-        if outcome.reason != Reason::Exited && Snapshot::list(home)?.contains(name) {
+        if is_spoilt && Snapshot::list(home)?.contains(name) {
             notice(format_args!(
                 "kept the snapshot {name:?} as it was, since the job was killed"
             ));

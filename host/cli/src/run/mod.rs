@@ -1,26 +1,34 @@
 //! `keiki run`: one job in a new sandbox.
 
 mod args;
+mod artifacts;
 mod console;
 mod env_file;
 mod files;
 mod keep;
 mod output;
+mod ports;
 mod relay;
 mod report;
+mod script;
 mod source;
 mod workspace;
 
+use std::io::Write;
+
 use anyhow::{Context, Result, anyhow};
-use keiki_emulator::{Choice, choose};
-use keiki_sandbox::{Error, Home, Options, Program, Reason, Sandbox, Snapshot, WorkspaceMode};
+use keiki_emulator::{Choice, Placement, choose};
+use keiki_sandbox::{Error, Home, Job, Options, Program, Reason, Sandbox, Snapshot, WorkspaceMode};
 
 pub(crate) use self::args::Args;
+use self::artifacts::Artifacts;
 use self::console::Console;
 use self::files::Files;
+use self::ports::Ports;
+use self::relay::Running;
 use self::report::Report;
 use self::source::Source;
-use crate::host::{self, Emulation, Needs};
+use crate::host::{self, Needs};
 use crate::notice;
 use crate::signals::Signals;
 
@@ -50,22 +58,33 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     let (home, mut options) = (Home::from_env()?, args.options()?);
     let source = Source::find(args, &home, &options)?;
     let (workspace, mut files) = (source.workspace(&options), Files::default());
-    let mut job = args.job(&mut files, &workspace)?;
+    let (mut job, neighbours) = args.job(&mut files, &workspace)?;
     let directory = workspace.directory.as_deref();
     let mut writable = args.keep.prepare(&home, directory, workspace.mode)?;
-    let placement = choose(choice)?;
+    report.artifacts = Artifacts::new(args.keep.artifacts.as_deref())?;
+    let (ports, placement) = (Ports::bind(&args.publish)?, choose(choice)?);
     report.host = Some(host::name(&placement));
 
-    let (source, mut machine) = source.prepare(args, &home, signals)?;
+    // Until it is open, nothing keeps an image that is no template's from a prune.
+    let mut hold = (args.image.as_ref().map(|_| home.hold_images())).transpose()?;
+    let mut env = files.into_carried();
+    env.push((ports::BOUND_VARIABLE.into(), "1".into()));
+    let (source, mut machine) = source.prepare(args, &home, &mut env, signals)?;
+    if placement != Placement::Here {
+        // Nor does its being open in the emulated host.
+        hold = Some(home.hold_images()?);
+    }
+    args.complete(&mut job, source.template())?;
     if options.workspace_mode == WorkspaceMode::WriteThrough {
         writable.extend(workspace.directory.clone());
     }
     let needs = Needs {
-        home: &home,
-        machine: &machine,
         writable,
-        env: files.into_carried(),
-        emulation: Emulation::default(),
+        env,
+        stdin: job.stdin && !args.detach,
+        is_raw: args.tty && !args.detach,
+        listeners: ports.listeners(),
+        ..Needs::new(&home, &machine)
     };
     if let Some(status) = host::delegate(&placement, needs, signals)? {
         return Ok(status);
@@ -75,28 +94,47 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     machine.console = console.as_ref().map(Console::input);
     options.console = machine.console.clone();
     let snapshot = source.load(&home, &machine, signals)?;
+    drop(hold);
     report.loaded();
     host::warn_of(snapshot.jail_gaps());
 
     let mut sandbox = spawn(&snapshot, &options)?;
     report.run_id = Some(sandbox.id().into());
-    let outcome = relay::relay(&mut sandbox, &job, signals, report)
+    for (path, bytes) in neighbours {
+        sandbox.files().write(path, bytes)?;
+    }
+    if args.detach {
+        let id = sandbox.start_in_background(&job)?;
+        args.keep.save(&home, &mut sandbox, false)?;
+        return Ok(writeln!(std::io::stdout(), "{id}").map(|()| 0)?);
+    }
+    let outcome = begin(&mut sandbox, &job, args.attach, Some(&ports))
+        .and_then(|running| relay::relay(&mut sandbox, running, signals, report))
         .inspect_err(|_| args.keep.tell_of_loss())?;
+    ports.finish();
     if !args.json {
         report.print(&outcome, signals)?;
     }
     if directory.is_some() || workspace.has_mounts {
         report.kept.ask_for_masked(&mut sandbox);
     }
-    let is_copy = directory.is_some() && workspace.mode == WorkspaceMode::Copy;
+    let is_seeded =
+        options.seed.is_some() || source.template().is_some_and(|it| it.seed().is_some());
+    let is_copy = (directory.is_some() || is_seeded) && workspace.mode == WorkspaceMode::Copy;
     // The snapshot comes first, since the rest may write into the workspace's directory.
-    let saved = args.keep.save(&home, &mut sandbox, &outcome);
-    let is_open = !job.last && !matches!(job.program, Program::Command(_));
-    if is_open && outcome.reason == Reason::Exited && args.keep.wants_changes() {
+    let is_code = !matches!(job.program, Program::Command(_));
+    let is_spoilt = if is_code {
+        outcome.interpreter_ended
+    } else {
+        outcome.reason != Reason::Exited
+    };
+    let saved = args.keep.save(&home, &mut sandbox, is_spoilt);
+    if is_code && !job.last && !is_spoilt && args.keep.wants_changes() {
         // The interpreter has stayed for the snapshot, and flushes its files only as it leaves.
         (job.program, job.stdin, job.last) = (Program::Code(String::new()), false, true);
         // If the sandbox has gone, the next step says so.
-        let left = relay::relay(&mut sandbox, &job, signals, report);
+        let left = begin(&mut sandbox, &job, None, None)
+            .and_then(|running| relay::relay(&mut sandbox, running, signals, report));
         if left.is_ok_and(|it| it.reason != Reason::Exited) {
             notice("the interpreter was killed as it left, so its open files may lack their ends");
         }
@@ -114,7 +152,29 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     Ok(outcome.status)
 }
 
-fn spawn(snapshot: &Snapshot, options: &Options) -> Result<Sandbox> {
+fn begin<'a>(
+    sandbox: &mut Sandbox,
+    job: &Job,
+    attach: Option<u32>,
+    ports: Option<&'a Ports>,
+) -> Result<Running<'a>> {
+    let (id, has_terminal) = match attach {
+        None => (sandbox.start(job)?, job.terminal.is_some()),
+        Some(id) => {
+            let process = crate::process::find(sandbox, id)?;
+            sandbox.attach(process.id)?;
+            (process.id, process.has_terminal && job.terminal.is_some())
+        }
+    };
+    Ok(Running {
+        id,
+        has_input: job.stdin,
+        has_terminal,
+        ports,
+    })
+}
+
+pub(crate) fn spawn(snapshot: &Snapshot, options: &Options) -> Result<Sandbox> {
     let sandbox = snapshot.spawn(options).map_err(|error| match error {
         Error::HostFilesChanged(_) => anyhow!("{error}; --accept-changes resumes it all the same"),
         error => error.into(),

@@ -1,32 +1,57 @@
-//! Stands between a running job and this process's input, output and signals.
+//! Stands between a running job and this process's input, output, signals and ports.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
-use keiki_sandbox::{Event, Job, JobId, Outcome, Sandbox};
+use keiki_sandbox::{Event, JobId, Outcome, Sandbox};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use signal_hook::consts::{SIGKILL, SIGPIPE};
+use signal_hook::consts::{SIGHUP, SIGKILL, SIGPIPE};
 
+use super::ports::Ports;
 use super::report::Report;
 use crate::signals::Signals;
+use crate::terminal::{self, Raw, Resizes};
 
 const INPUT_CHUNK_BYTES: usize = 256 << 10;
 
+/// A job that has been started or attached to.
+pub(super) struct Running<'a> {
+    pub(super) id: JobId,
+    pub(super) has_input: bool,
+    pub(super) has_terminal: bool,
+    pub(super) ports: Option<&'a Ports>,
+}
+
 pub(super) fn relay(
     sandbox: &mut Sandbox,
-    job: &Job,
+    job: Running<'_>,
     signals: &mut Signals,
     report: &mut Report,
 ) -> Result<Outcome> {
-    let id = sandbox.start(job)?;
-    let stdin = io::stdin();
-    let mut input_is_open = job.stdin;
+    let Running {
+        id,
+        has_terminal,
+        ports,
+        ..
+    } = job;
+    let (stdin, mut input_is_open) = (io::stdin(), job.has_input);
+    let _raw = (has_terminal && input_is_open).then(Raw::enter);
+    let resizes = has_terminal.then(Resizes::catch).transpose()?;
+    if has_terminal {
+        sandbox.resize(id, terminal::size());
+    }
     let (mut reader_has_gone, mut reader_has_stalled) = (false, false);
     loop {
         let input = (input_is_open && sandbox.input_room(id) > 0).then(|| stdin.as_fd());
-        let others: Vec<_> = input.into_iter().chain(signals.bell()).collect();
+        let mut others = Vec::from_iter(input.into_iter().chain(signals.bell()));
+        others.extend(
+            resizes
+                .iter()
+                .map(AsFd::as_fd)
+                .chain(ports.into_iter().flat_map(Ports::descriptors)),
+        );
         match sandbox.next_event(None, &others)? {
             Some(Event::Finished(_, mut outcome)) => {
                 if reader_has_gone {
@@ -50,11 +75,19 @@ pub(super) fn relay(
                 }
             }
             Some(_) => {}
-            None => match signals.take() {
-                Some(signal) => sandbox.signal(id, signal)?,
-                None if input.is_some() => input_is_open = forward_input(sandbox, id)?,
-                None => {}
-            },
+            None => {
+                if let Some(signal) = signals.take() {
+                    // A shell on a terminal ignores all the others.
+                    sandbox.signal(id, if has_terminal { SIGHUP } else { signal })?;
+                }
+                if let Some(size) = resizes.as_ref().and_then(Resizes::take) {
+                    sandbox.resize(id, size);
+                }
+                ports.inspect(|it| it.accept(sandbox));
+                if input.is_some() {
+                    input_is_open = forward_input(sandbox, id)?;
+                }
+            }
         }
     }
 }
@@ -69,9 +102,12 @@ fn forward_input(sandbox: &mut Sandbox, id: JobId) -> Result<bool> {
     {
         return Ok(true);
     }
-    let mut chunk = Vec::with_capacity(sandbox.input_room(id).min(INPUT_CHUNK_BYTES));
+    let room @ 1.. = sandbox.input_room(id).min(INPUT_CHUNK_BYTES) else {
+        return Ok(true);
+    };
+    let mut chunk = Vec::with_capacity(room);
     match rustix::io::read(&stdin, rustix::buffer::spare_capacity(&mut chunk)) {
-        Ok(0) | Err(Errno::BADF) => {
+        Ok(0) | Err(Errno::BADF | Errno::IO) => {
             sandbox.close_input(id);
             return Ok(false);
         }

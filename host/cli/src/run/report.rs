@@ -6,9 +6,10 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, Stream};
+use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, ResultReader, Stream};
 use serde_json::{Value, json};
 
+use super::artifacts::Artifacts;
 use super::keep::Kept;
 use super::output::write_all;
 use crate::signals::Signals;
@@ -19,6 +20,9 @@ pub(super) struct Report {
     pub(super) run_id: Option<String>,
     pub(super) host: Option<&'static str>,
     pub(super) kept: Kept,
+    pub(super) artifacts: Artifacts,
+    reader: ResultReader,
+    raised: Option<CellResult>,
     began: Instant,
     loaded: Option<Instant>,
     stdout: Captured,
@@ -33,6 +37,9 @@ impl Report {
             run_id: None,
             host: None,
             kept: Kept::default(),
+            artifacts: Artifacts::default(),
+            reader: ResultReader::default(),
+            raised: None,
             began: Instant::now(),
             loaded: None,
             stdout: Captured::default(),
@@ -57,31 +64,37 @@ impl Report {
             (Stream::Stderr, false) => return write_all(io::stderr(), bytes, signals),
             (Stream::Stdout, true) => self.stdout.push(bytes),
             (Stream::Stderr, true) => self.stderr.push(bytes),
-            (Stream::Results, _) => self.results.push(bytes),
+            (Stream::Results, _) => return self.show(bytes, signals),
             _ => {}
         }
         Ok(())
     }
 
-    pub(super) fn print(&self, outcome: &Outcome, signals: &Signals) -> Result<()> {
-        let results = self.results.cell_results();
-        let mut text = String::new();
+    fn show(&mut self, bytes: &[u8], signals: &Signals) -> io::Result<()> {
         if self.json {
-            let not_started = outcome.error.as_ref().map(|why| failure("StartError", why));
-            let raised = results
-                .iter()
-                .find(|it| matches!(it, CellResult::Error { .. }));
-            let error = not_started.or_else(|| raised.map(exception));
-            text = self.object(outcome.status, json!(outcome.reason), error);
-        } else {
-            text.extend(
-                results
-                    .iter()
-                    .filter_map(CellResult::text)
-                    .flat_map(|it| [it, "\n"]),
-            );
-            self.explain(outcome);
+            self.results.push(bytes);
         }
+        for result in self.reader.push(bytes) {
+            self.artifacts.save(&result)?;
+            if let Some(text) = result.text().filter(|_| !self.json) {
+                write_all(io::stdout(), format!("{text}\n").as_bytes(), signals)?;
+            }
+            if matches!(result, CellResult::Error { .. }) {
+                self.raised.get_or_insert(result);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn print(&self, outcome: &Outcome, signals: &Signals) -> Result<()> {
+        self.artifacts.tell(self.json);
+        if !self.json {
+            self.explain(outcome);
+            return Ok(());
+        }
+        let not_started = outcome.error.as_ref().map(|why| failure("StartError", why));
+        let error = not_started.or_else(|| self.raised.as_ref().map(exception));
+        let text = self.object(outcome.status, json!(outcome.reason), error);
         match write_all(io::stdout(), text.as_bytes(), signals) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
             written => written.context("cannot write the result"),
@@ -95,10 +108,13 @@ impl Report {
             (_, Reason::Oom) => notice("the job ran out of memory; --memory gives it more"),
             _ => {}
         }
-        if self.results.truncated {
-            let limit = Captured::MAX_BYTES >> 20;
+        if outcome.interpreter_restarted {
+            notice("the interpreter had died, so the code ran without its earlier variables");
+        }
+        if self.reader.skipped() > 0 {
+            let limit = ResultReader::MAX_BYTES >> 20;
             notice(format_args!(
-                "the last value is over {limit} MiB and is not shown; print it"
+                "a result is over {limit} MiB and is not shown; print it"
             ));
         }
     }
@@ -142,6 +158,7 @@ impl Report {
             "stderr_truncated": self.stderr.truncated,
             "results": results,
             "results_truncated": self.results.truncated,
+            "artifacts": Value::from_iter(self.artifacts.saved.iter().map(|it| it.to_string_lossy())),
             "masked": self.kept.masked_json(),
             "changes": self.kept.changes_json(),
             "timings": {

@@ -1,16 +1,20 @@
-//! What `keiki run` makes its sandbox from: a template, or a user's snapshot.
+//! What `keiki run` makes its sandbox from: a template, an image, or a user's snapshot.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use keiki_sandbox::{Description, Home, Machine, Options, Snapshot, Template, WorkspaceMode};
+use keiki_sandbox::{
+    Description, Foundation, Home, Machine, Options, Snapshot, Template, WorkspaceMode,
+};
 
 use super::Args;
 use crate::signals::Signals;
-use crate::{progress, units};
+use crate::{progress, template, units};
 
 pub(super) enum Source<'a> {
     Template(&'a str),
+    Image(&'a str),
     Snapshot(&'a str, Box<Description>),
 }
 
@@ -34,14 +38,17 @@ impl<'a> Source<'a> {
     pub(super) fn find(args: &'a Args, home: &Home, options: &Options) -> Result<Self> {
         let Some(name) = &args.from else {
             options.check()?;
-            return Ok(Self::Template(&args.template));
+            return Ok(args
+                .image
+                .as_deref()
+                .map_or(Self::Template(args.template()), Self::Image));
         };
         Ok(Self::Snapshot(name, Snapshot::describe(home, name)?.into()))
     }
 
     pub(super) fn workspace(&self, options: &Options) -> Workspace {
         let saved = match self {
-            Self::Template(_) => None,
+            Self::Template(_) | Self::Image(_) => None,
             Self::Snapshot(_, description) => Some(description),
         };
         let path = (options.workspace_path.as_deref()).or(saved.map(|it| &*it.workspace_path));
@@ -61,14 +68,19 @@ impl<'a> Source<'a> {
         self,
         args: &Args,
         home: &Home,
+        carried: &mut Vec<(OsString, OsString)>,
         signals: &Signals,
     ) -> Result<(Ready<'a>, Machine)> {
-        match self {
+        let template = match self {
             Self::Template(name) => {
-                let template =
-                    progress::watch(signals, |build| Template::open_or_build(home, name, build))?;
-                let machine = args.machine(template.machine());
-                Ok((Ready::Template(template.into()), machine))
+                progress::watch(signals, |build| Template::open_or_build(home, name, build))?
+            }
+            Self::Image(reference) => {
+                let (foundation, variable) = template::fetch_once(signals, |build| {
+                    Foundation::fetch_image(home, reference, template::cache(args.pull), build)
+                })?;
+                carried.push(variable);
+                progress::watch(signals, |build| foundation.as_it_is(home, build))?
             }
             Self::Snapshot(name, description) => {
                 let saved = description.machine;
@@ -77,13 +89,22 @@ impl<'a> Source<'a> {
                     "the snapshot's machine has {} of RAM, which is too little for that --memory",
                     units::show_size(saved.memory_bytes)
                 );
-                Ok((Ready::Snapshot(name), saved))
+                return Ok((Ready::Snapshot(name), saved));
             }
-        }
+        };
+        let machine = args.machine(template.machine());
+        Ok((Ready::Template(template.into()), machine))
     }
 }
 
 impl Ready<'_> {
+    pub(super) fn template(&self) -> Option<&Template> {
+        match self {
+            Self::Template(template) => Some(template),
+            Self::Snapshot(_) => None,
+        }
+    }
+
     pub(super) fn load(
         &self,
         home: &Home,

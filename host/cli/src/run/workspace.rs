@@ -18,6 +18,9 @@ pub(super) struct Args {
     /// A directory for the guest to see at /workspace, its working directory
     #[arg(long, value_name = "DIR", group = "files")]
     workspace: Option<PathBuf>,
+    /// A directory of the image to use as the workspace, where it is
+    #[arg(long, value_name = "PATH", conflicts_with = "workspace")]
+    workspace_from: Option<PathBuf>,
     /// copy (DIR is never changed), read-only or write-through
     #[arg(long, value_name = "MODE", default_value_t, requires = "files")]
     workspace_mode: WorkspaceMode,
@@ -48,6 +51,7 @@ impl Args {
     pub(super) fn options(&self) -> Result<Options> {
         let mut options = Options::default();
         options.workspace = self.workspace.clone();
+        options.seed = self.workspace_from.clone();
         options.workspace_mode = self.workspace_mode;
         options.workspace_path = self.workspace_path.clone();
         options.mounts = self.mount.clone();

@@ -72,7 +72,12 @@ impl Conversation {
             Step::Start(cell) => {
                 self.started += 1;
                 let (id, user) = (JobId(self.started), "user".into());
-                let turn = cell.map(|is_last| Turn { user, is_last });
+                let context = Context::unnamed(crate::Language::Python);
+                let turn = cell.map(|is_last| Turn {
+                    context,
+                    user,
+                    is_last,
+                });
                 self.session
                     .track(id, turn, Some(Duration::from_secs(3600)));
                 self.running.insert(id, Collector::default());

@@ -8,6 +8,7 @@ const JOB: JobId = JobId(1);
 
 fn turn(user: &str) -> Option<Turn> {
     Some(Turn {
+        context: Context::unnamed(crate::Language::Python),
         user: user.into(),
         is_last: false,
     })
@@ -81,7 +82,7 @@ fn a_queued_cells_clock_starts_with_its_turn() {
 #[test]
 fn a_cell_that_waits_for_a_new_interpreter_is_given_the_time() {
     let mut session = Session::new(UnixStream::pair().unwrap().0);
-    session.interpreter = Some("user".into());
+    (session.interpreters).insert(Context::unnamed(crate::Language::Python), "user".into());
     let began = Instant::now();
     session.track(JOB, turn("root"), Some(Duration::from_secs(1)));
     assert!(session.jobs[&JOB].deadline.unwrap() > began + RESTART_TIME);
@@ -230,4 +231,17 @@ fn endless_output_past_the_timeout_makes_a_job_overdue() {
         pass_output(&mut session).unwrap();
     }
     assert_eq!(session.overdue(), Some(JOB));
+}
+
+#[test]
+fn a_cell_behind_a_detached_one_has_no_deadline_until_that_is_known_to_have_ended() {
+    let mut session = Session::new(UnixStream::pair().unwrap().0);
+    session.track(JOB, turn("user"), None);
+    session.untrack(JOB);
+    for id in [JobId(2), JobId(3)] {
+        session.track(id, turn("user"), Some(Duration::from_secs(1)));
+    }
+    assert!(session.jobs[&JobId(2)].deadline.is_none() && session.cells().len() == 3);
+    session.finish(JobId(2), Exit::default().into()).unwrap();
+    assert!(session.jobs[&JobId(3)].deadline.is_some());
 }
