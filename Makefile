@@ -3,6 +3,7 @@
 # make test     the same, then lint and every test
 # make lint     only the linters
 # make soak     5,000 sandboxes, while their processes are killed at random
+# make test-heavy  the tests that are too slow for every change: a browser in a sandbox
 # make test-hosts  sandboxes on an emulated Intel processor and on an older kernel
 # make fuzz     run each fuzz target, or only FUZZ_TARGET, for FUZZ_SECONDS (600)
 # make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
@@ -16,7 +17,7 @@ BUILT := $(CARGO_TARGET_DIR)/x86_64-unknown-linux-gnu/release
 # Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-.PHONY: all programs demo test lint soak fuzz test-hosts install install-apparmor
+.PHONY: all programs demo test lint soak fuzz test-heavy test-hosts install install-apparmor
 .NOTPARALLEL:
 
 all: programs
@@ -50,6 +51,9 @@ fuzz:
 test-tools:
 	@scripts/prepare-host.sh test
 	@scripts/python-tools.sh
+
+test-heavy: test-tools all
+	cargo test --workspace --locked --test guests -- --ignored heavy::
 
 test-hosts:
 	@scripts/prepare-host.sh hosts

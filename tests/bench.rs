@@ -48,7 +48,7 @@ fn every_suite_reports_its_measures() {
     }
     assert_eq!(
         json["run"]["sha256"]["image"],
-        crate::fixture::python().image_sha256()
+        crate::fixture::python().image_id()
     );
     assert_eq!(
         json["run"]["clock"] == "hardware",

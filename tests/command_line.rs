@@ -269,7 +269,7 @@ fn a_full_disk_leaves_nothing_half_written() {
         .args(["--map-root-user", "--mount", "true"])
         .output();
     if !probe.unwrap().status.success() && !keiki_emulator::is_inside() {
-        return assert_eq!(crate::in_emulated_host(["a_full_disk"]), 0);
+        return assert_eq!(crate::hosting::in_emulated_host(["a_full_disk"]), 0);
     }
     let (home, _) = bare();
     let script = r#"mkdir "$KEIKI_HOME/warm" && mount -t tmpfs -o size=4M small "$KEIKI_HOME/warm" &&

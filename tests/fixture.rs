@@ -1,6 +1,6 @@
 //! What the tests start from, and short ways to ask a guest something.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use keiki_sandbox::{
@@ -28,6 +28,11 @@ pub(crate) fn home() -> Home {
 pub(crate) fn python() -> Template {
     let name = std::env::var("KEIKI_TEST_TEMPLATE").unwrap_or("python".into());
     Template::open_or_build(&home(), &name, &Build::unattended()).unwrap()
+}
+
+/// Its image as one file.
+pub(crate) fn flat_image() -> PathBuf {
+    python().flat_image(&Build::unattended()).unwrap()
 }
 
 pub(crate) fn warm() -> &'static Snapshot {
@@ -59,14 +64,20 @@ pub(crate) fn spawn(snapshot: &Snapshot) -> Sandbox {
     snapshot.spawn(&Options::default()).unwrap()
 }
 
-/// A new home, which shares the usual one's cache, with a template `bare` that preloads nothing.
-pub(crate) fn bare() -> (TempDir, Template) {
+/// A new home, which shares the usual one's cache, and so must not be pruned.
+pub(crate) fn own_home() -> (TempDir, Home) {
     let directory = tempfile::tempdir().unwrap();
     let own = Home::new(directory.path()).unwrap();
     std::os::unix::fs::symlink(home().cache(), own.cache()).unwrap();
+    (directory, own)
+}
+
+/// Such a home, with a template `bare` that preloads nothing.
+pub(crate) fn bare() -> (TempDir, Template) {
+    let (directory, own) = own_home();
     let mut recipe = Recipe::stock("python");
     recipe.preload = Some(Vec::new());
-    recipe.memory_bytes = 128 << 20;
+    recipe.memory_bytes = Some(128 << 20);
     let template = Template::build(&own, "bare", &recipe, &Build::unattended()).unwrap();
     template.store().unwrap();
     (directory, template)

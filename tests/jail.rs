@@ -325,7 +325,9 @@ fn a_missing_layer_is_named_with_its_fix() {
 /// Whether this test runs here. If it needs more than this host has, it has run in the emulated one.
 fn runs_here(test: &str) -> bool {
     let has_all = warm().jail_gaps().is_empty();
-    assert!(has_all || (!keiki_emulator::is_inside() && crate::in_emulated_host([test]) == 0));
+    assert!(
+        has_all || (!keiki_emulator::is_inside() && crate::hosting::in_emulated_host([test]) == 0)
+    );
     has_all
 }
 

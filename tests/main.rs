@@ -1,7 +1,7 @@
 //! End-to-end tests on real guests.
 //!
-//! Where KVM is usable they run on it. Elsewhere this program boots the emulated host once and runs
-//! itself there. They use the `python` template of the usual home, and build it if need be.
+//! Where KVM is usable they run on it. Elsewhere this program runs itself in emulated hosts.
+//! They use the stock templates of the usual home, and build them if need be.
 
 #![expect(
     clippy::indexing_slicing,
@@ -10,6 +10,7 @@
     reason = "this is how tests fail"
 )]
 
+mod background;
 mod bench;
 mod budgets;
 mod cells;
@@ -18,29 +19,35 @@ mod command_line;
 mod conformance;
 mod control;
 mod disk;
+mod examples;
 mod exec;
 mod exhaustion;
+mod files;
 mod firecracker;
 mod fixture;
 mod forks;
+mod hosting;
 mod intruder;
 mod jail;
+mod javascript;
 mod machines;
 mod memory;
 mod patches;
 mod pool;
+mod ports;
 mod program;
 mod project;
 mod snapshots;
 mod software;
+mod templates;
+mod terminals;
 mod vsock;
 mod workspace;
 
-use std::ffi::OsString;
 use std::process::ExitCode;
 
-use keiki_emulator::{Choice, Command, Emulator, Placement, choose, shell_status};
-use keiki_sandbox::Build;
+use keiki_emulator::{Choice, Placement, choose};
+use keiki_sandbox::{Build, Template};
 use libtest_mimic::{Arguments, Trial};
 
 /// Lists a module's tests. One that is left out is dead code, which the linter reports.
@@ -55,17 +62,31 @@ pub(crate) use tests;
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     if !arguments.list {
-        // Building needs this machine's tools and network, so it comes first.
-        fixture::python();
         if !keiki_emulator::is_inside() {
-            firecracker::debian::files();
+            build_what_is_needed(&arguments);
         }
         let choice = std::env::var("KEIKI_HOST").map_or(Choice::Auto, |it| it.parse().unwrap());
         if choose(choice).unwrap() != Placement::Here {
-            return in_emulated_host(std::env::args_os().skip(1)).into();
+            return hosting::share_out(&arguments, &trials()).into();
         }
     }
+    libtest_mimic::run(&arguments, trials()).exit_code()
+}
+
+/// This needs the machine's own tools and network.
+fn build_what_is_needed(arguments: &Arguments) {
+    fixture::flat_image();
+    javascript::template();
+    firecracker::debian::files();
+    templates::images();
+    if arguments.ignored || arguments.include_ignored {
+        Template::open_or_build(&fixture::home(), "browser", &Build::unattended()).unwrap();
+    }
+}
+
+fn trials() -> Vec<Trial> {
     let modules = [
+        background::TESTS,
         bench::TESTS,
         budgets::TESTS,
         cells::TESTS,
@@ -74,37 +95,30 @@ fn main() -> ExitCode {
         conformance::TESTS,
         control::TESTS,
         disk::TESTS,
+        examples::TESTS,
         exec::TESTS,
         exhaustion::TESTS,
+        files::TESTS,
         forks::TESTS,
         jail::TESTS,
+        javascript::TESTS,
         machines::TESTS,
         memory::TESTS,
         patches::TESTS,
         pool::TESTS,
+        ports::TESTS,
         snapshots::TESTS,
         software::TESTS,
+        templates::TESTS,
+        terminals::TESTS,
         vsock::TESTS,
         workspace::TESTS,
     ];
     let trials = modules.concat().into_iter().map(|(name, test)| {
         Trial::test(name.trim_start_matches("guests::"), move || {
-            test();
+            hosting::watched(name, test);
             Ok(())
         })
     });
-    libtest_mimic::run(&arguments, trials.chain(firecracker::trials()).collect()).exit_code()
-}
-
-/// Runs this program again in the emulated host, and returns its status.
-fn in_emulated_host(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-    let home = fixture::home();
-    let command = Command {
-        args: args.into_iter().map(Into::into).collect(),
-        writable: vec![home.path().into()],
-        memory_mib: 8192,
-        ..Command::new(std::env::current_exe().unwrap())
-    };
-    let emulator = Emulator::prepare(&home.cache(), &Build::unattended()).unwrap();
-    shell_status(emulator.run(&command).unwrap())
+    (trials.chain(firecracker::trials()).chain(examples::heavy())).collect()
 }

@@ -91,7 +91,6 @@ fn a_rollback_brings_back_what_was_freed_since() {
 fn freed_memory_is_in_no_snapshot() {
     let mut sandbox = spawn(booted());
     sh(&mut sandbox, HOG);
-    report_now(&mut sandbox);
     let (_directory, saved) = save(&mut sandbox);
     let layer = fs::metadata(saved.directory().join("memory-1")).unwrap();
     assert!(layer.blocks() * 512 < 50 * MIB, "{layer:?}");

@@ -130,7 +130,7 @@ fn a_templates_pool_follows_its_rebuild() {
     assert_eq!(has_it(), "False");
 
     let mut recipe = Recipe::stock("python");
-    (recipe.preload, recipe.memory_bytes) = (Some(vec!["colorsys".into()]), 128 << 20);
+    (recipe.preload, recipe.memory_bytes) = (Some(vec!["colorsys".into()]), Some(128 << 20));
     let rebuilt = Template::build(&home, "bare", &recipe, &Build::unattended()).unwrap();
     rebuilt.store().unwrap();
     assert_eq!(has_it(), "True");

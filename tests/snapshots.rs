@@ -388,7 +388,10 @@ fn a_save_on_a_full_disk_leaves_the_old_snapshot() {
         .args(["--map-root-user", "--mount", "true"])
         .output();
     if !probe.unwrap().status.success() && !keiki_emulator::is_inside() {
-        return assert_eq!(crate::in_emulated_host(["a_save_on_a_full_disk"]), 0);
+        return assert_eq!(
+            crate::hosting::in_emulated_host(["a_save_on_a_full_disk"]),
+            0
+        );
     }
     let (home, _) = warm_and_bare();
     let script = r#"set -e; store="$KEIKI_HOME/snapshots"

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::guest::{Guest, boot_files, configure};
 use super::monitor::{Monitor, VMM, until};
-use crate::fixture::python;
+use crate::fixture::flat_image;
 
 crate::tests![
     a_failed_start_can_be_mended_and_every_kind_of_kernel_boots,
@@ -56,7 +56,7 @@ fn a_configuration_file_boots_without_an_api_and_outlives_its_parent() {
     let path = |name| directory.path().join(name);
     let config = json!({
         "boot-source": {"kernel_image_path": files.kernel, "initrd_path": "initramfs", "boot_args": files.command_line + " -- word"},
-        "pmem": [{"id": "root", "path_on_host": python().image(), "read_only": true, "root_device": true}],
+        "pmem": [{"id": "root", "path_on_host": flat_image(), "read_only": true, "root_device": true}],
         // firecracker-containerd leaves the address at zero.
         "vsock": {"guest_cid": 0, "uds_path": "vsock"},
         "balloon": null,

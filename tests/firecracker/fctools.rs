@@ -27,7 +27,7 @@ use fctools::vmm::resource::{CreatedResourceType, MovedResourceType, ResourceTyp
 use super::guest::{Guest, boot_files};
 use super::jailer;
 use super::monitor::{PATIENCE, VMM};
-use crate::fixture::python;
+use crate::fixture::flat_image;
 
 crate::tests![
     it_boots_talks_snapshots_and_restores,
@@ -199,7 +199,7 @@ fn configuration(
         drives: Vec::new(),
         pmem_devices: vec![PmemDevice {
             id: "root".into(),
-            block: add(copy(python().image(), "image"), moved),
+            block: add(copy(flat_image(), "image"), moved),
             root_device: None,
             read_only: Some(true),
         }],

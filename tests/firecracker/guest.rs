@@ -28,7 +28,7 @@ pub(super) fn configure(monitor: &Monitor) {
     );
     monitor.send(
         "PUT /pmem/root",
-        json!({"id": "root", "path_on_host": TEMPLATE.image(), "read_only": true}),
+        json!({"id": "root", "path_on_host": crate::fixture::flat_image(), "read_only": true}),
     );
     monitor.send("PUT /vsock", json!({"guest_cid": 7, "uds_path": "vsock"}));
 }

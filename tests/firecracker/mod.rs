@@ -34,7 +34,7 @@ pub(crate) fn trials() -> Vec<Trial> {
         let run = move || {
             match can_run_here {
                 true => test(),
-                false => assert_eq!(crate::in_emulated_host([name, "--exact"]), 0),
+                false => assert_eq!(crate::hosting::in_emulated_host([name, "--exact"]), 0),
             }
             Ok(())
         };

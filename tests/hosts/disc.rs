@@ -78,11 +78,15 @@ fn template_files(path: &Path) -> Vec<(PathBuf, PathBuf)> {
     fs::create_dir(path).unwrap();
     symlink(home().cache(), own.cache()).unwrap();
     let mut recipe = Recipe::stock("python");
-    (recipe.preload, recipe.memory_bytes) = (Some(Vec::new()), 128 << 20);
+    (recipe.preload, recipe.memory_bytes) = (Some(Vec::new()), Some(128 << 20));
     let template = Template::build(&own, "python", &recipe, &build).unwrap();
     template.store().unwrap();
     let on_disc = |file: &Path| Path::new("home").join(file.strip_prefix(path).unwrap());
-    let files = template.files().into_iter().chain([template.kernel()]);
+    let files = template
+        .files()
+        .unwrap()
+        .into_iter()
+        .chain([template.kernel()]);
     files.map(|file| (on_disc(&file), file)).collect()
 }
 
