@@ -12,6 +12,7 @@
 )]
 
 mod api;
+mod egress;
 mod files;
 mod frames;
 mod fuse;
@@ -41,7 +42,7 @@ macro_rules! targets {
 }
 
 const TARGETS: &[Target] = &targets![
-    virtio, vsock, fuse, frames, snapshot, api, files, layer, recipe
+    virtio, vsock, fuse, frames, snapshot, api, files, layer, recipe, egress
 ];
 
 /// Without a name, the program lists the targets and ends.

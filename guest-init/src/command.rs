@@ -27,12 +27,8 @@ pub(crate) struct Command {
 }
 
 impl Command {
-    /// `identity` is the environment entry that names the sandbox, if it has a name.
-    pub(crate) fn new(
-        exec: &Exec,
-        account: Account,
-        identity: Option<&[u8]>,
-    ) -> Result<Self, Failure> {
+    /// `own` are the guest's entries for the environment, over which the request's are laid.
+    pub(crate) fn new(exec: &Exec, account: Account, own: Vec<Vec<u8>>) -> Result<Self, Failure> {
         let program = exec
             .argv
             .first()
@@ -42,7 +38,7 @@ impl Command {
             DEFAULT_PATH.to_vec(),
             format!("HOME={}", account.home).into(),
         ];
-        defaults.extend(identity.map(<[u8]>::to_vec));
+        defaults.extend(own);
         defaults.extend(exec.terminal.map(|_| DEFAULT_TERM.to_vec()));
         if let Some(name) = account.name {
             defaults.extend([
@@ -196,7 +192,7 @@ mod tests {
             home: "/ana".into(),
             ..Account::find("0")?
         };
-        Command::new(&exec, account, Some(b"ID=7"))
+        Command::new(&exec, account, vec![b"ID=7".into()])
     }
 
     #[test]

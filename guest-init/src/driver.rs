@@ -116,7 +116,7 @@ impl Driver {
             directory: recipe.directory.clone(),
             ..Exec::default()
         };
-        let command = Command::new(&exec, Account::find(&user)?, guest.identity())?;
+        let command = Command::new(&exec, Account::find(&user)?, guest.variables(true))?;
 
         let mut socket =
             || socket_pair(&mut guest.poller).or_fail("make a Unix socket (CONFIG_UNIX)");

@@ -11,6 +11,7 @@ use rustix::time::{ClockId, clock_settime};
 use crate::cgroup::Cgroups;
 use crate::command::check_text;
 use crate::error::{Context, Fatal, failure};
+use crate::network::Gateway;
 use crate::poller::{Poller, Received};
 use crate::sys;
 use crate::workspace::Workspace;
@@ -27,7 +28,8 @@ pub(crate) struct Guest {
     pub(crate) abandoned: Vec<OwnedFd>,
     /// The upper directory of the root's overlay.
     pub(crate) changes: OwnedFd,
-    null: File,
+    pub(crate) gateway: Gateway,
+    pub(crate) null: File,
     random: File,
     identity: Vec<u8>,
 }
@@ -39,6 +41,7 @@ impl Guest {
             poller: Poller::new().or_lacks("make an epoll", "CONFIG_EPOLL")?,
             random: File::open("/dev/urandom").or_fatal("open /dev/urandom")?,
             changes,
+            gateway: Gateway::default(),
             cgroups: Cgroups::new(),
             workspace: Workspace::new(),
             scratch: Box::new_uninit_slice(MAX_DATA_BYTES),
@@ -56,6 +59,15 @@ impl Guest {
     /// The environment entry that names the sandbox, once the host has given it a name.
     pub(crate) fn identity(&self) -> Option<&[u8]> {
         (!self.identity.is_empty()).then_some(&self.identity)
+    }
+
+    /// What the guest adds to a new process's environment.
+    pub(crate) fn variables(&mut self, wants_trust: bool) -> Vec<Vec<u8>> {
+        let mut entries = Vec::from_iter(self.identity().map(Vec::from));
+        if wants_trust {
+            entries.extend(self.gateway.trust.variables());
+        }
+        entries
     }
 
     /// Takes on the time, the entropy and the name that make this machine unlike its siblings.

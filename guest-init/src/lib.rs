@@ -6,7 +6,7 @@
 //! `boot` makes the file systems, and `server` turns requests into calls on the `workload`. A
 //! `job` is the host's view of some work: credit, held output and an end. The work itself is a
 //! `process` in a `cgroup`, or a cell that the `interpreter` of one of the `contexts` hands to its
-//! `driver`. Work on files and ports is left to a `tool`: this program again, as a job's process.
+//! `driver`. Work on files, ports and the `network` is left to a `tool`: this program again, as a job's process.
 
 mod account;
 mod boot;
@@ -21,6 +21,7 @@ mod guest;
 mod input;
 mod interpreter;
 mod job;
+mod network;
 mod outbox;
 mod poller;
 mod process;

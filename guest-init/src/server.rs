@@ -160,6 +160,9 @@ fn obey(
         (Request::Shutdown, _) => boot::reboot(),
         (Request::Refresh(refresh), _) => workload.guest.workspace.refresh(refresh),
         (Request::Arrange(arrange), _) => workload.guest.workspace.arrange(&arrange)?,
+        (Request::Network(network), _) => {
+            (workload.guest.gateway).open(network, &workload.guest.null)?
+        }
         (Request::List(list), _) => host.send(&Event::Listing(workload.list(list))),
         (Request::EndContext(context), _) => workload.end_context(&context),
         (Request::File(id, file), _) => workload.accept(id, Work::File(file))?,

@@ -141,6 +141,7 @@ impl Workload {
             if let Some(process) = self.processes().find(|process| process.pid == pid) {
                 process.reaped(status);
             }
+            self.guest.gateway.reaped(pid, status, &self.guest.null);
         }
         self.guest.cgroups.sweep();
     }
@@ -244,7 +245,11 @@ fn start_program(
     job: &mut Job,
     guest: &mut Guest,
 ) -> Result<Process, Failure> {
-    let command = Command::new(exec, Account::find(&exec.user)?, guest.identity())?;
+    let command = Command::new(
+        exec,
+        Account::find(&exec.user)?,
+        guest.variables(exec.trust),
+    )?;
     let stdin = open_input(exec.stdin && exec.terminal.is_none(), job, guest)?;
     let streams = match exec.terminal {
         None => Streams::Pipes(stdin.as_ref().map(AsFd::as_fd), &[]),
@@ -271,7 +276,11 @@ fn start_program(
 }
 
 fn start_tool(file: &FileJob, job: &mut Job, guest: &mut Guest) -> Result<Process, Failure> {
-    let command = Command::new(&tool::for_files(file), Account::find(&file.user)?, None)?;
+    let command = Command::new(
+        &tool::for_files(file),
+        Account::find(&file.user)?,
+        Vec::new(),
+    )?;
     let stdin = match file.action() {
         FileAction::Export => {
             // The files must hold still.

@@ -37,6 +37,7 @@ impl Kind {
     pub const ARRANGE: Self = Self(0x07);
     pub const LIST: Self = Self(0x08);
     pub const END_CONTEXT: Self = Self(0x09);
+    pub const NETWORK: Self = Self(0x0a);
     pub const EXEC: Self = Self(0x10);
     pub const START_INTERPRETER: Self = Self(0x11);
     pub const CELL: Self = Self(0x12);

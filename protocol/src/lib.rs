@@ -27,6 +27,7 @@ mod files;
 mod frame;
 mod listing;
 mod message;
+mod network;
 mod request;
 
 pub use account::{Account, UnknownAccount};
@@ -40,6 +41,7 @@ pub use message::{
     Language, Limits, Mount, Reason, Refresh, Refusal, Signal, StartInterpreter, Stream, Thaw,
     Welcome, Window,
 };
+pub use network::{DIAL_HEADER_BYTES, Dial, DialAnswer, Network};
 pub use prost::Message;
 pub use request::Request;
 
@@ -54,6 +56,9 @@ pub const READY_PORT: u32 = 1025;
 
 /// The vsock port whose connections the guest carries on to a TCP port of its own.
 pub const FORWARD_PORT: u32 = 1026;
+
+/// The host's vsock port to which the guest carries its outward connections.
+pub const EGRESS_PORT: u32 = 1027;
 
 /// What a sender may have outstanding on each stream of a job before it needs [`Credit`].
 pub const WINDOW_BYTES: u32 = 1 << 20;

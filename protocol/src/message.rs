@@ -137,6 +137,10 @@ pub struct Exec {
     /// Whether it starts in the background, as after `Detach`.
     #[prost(bool, tag = "8")]
     pub background: bool,
+    /// Whether it gets the variables that lead programs to the certificates of
+    /// [`Network`](crate::Network). An interpreter always does.
+    #[prost(bool, tag = "9")]
+    pub trust: bool,
 }
 
 /// The size of a terminal.

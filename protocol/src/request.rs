@@ -2,8 +2,8 @@
 
 use crate::frame::{Frame, FrameWriter};
 use crate::{
-    Arrange, Cell, Context, Credit, Error, Exec, FileJob, Hello, JobId, Kind, List, Refresh,
-    Signal, StartInterpreter, Thaw, Window,
+    Arrange, Cell, Context, Credit, Error, Exec, FileJob, Hello, JobId, Kind, List, Network,
+    Refresh, Signal, StartInterpreter, Thaw, Window,
 };
 
 /// A frame from the host.
@@ -27,6 +27,8 @@ pub enum Request<'a> {
     List(List),
     /// Kills a context's interpreter and cells. It has no answer.
     EndContext(Context),
+    /// Opens the guest's way out. It has no answer.
+    Network(Network),
     /// Starts a program.
     Exec(JobId, Exec),
     /// Starts or replaces the interpreter.
@@ -68,6 +70,7 @@ impl<'a> Request<'a> {
             Self::Arrange(_) => (Kind::ARRANGE, JobId::NONE),
             Self::List(_) => (Kind::LIST, JobId::NONE),
             Self::EndContext(_) => (Kind::END_CONTEXT, JobId::NONE),
+            Self::Network(_) => (Kind::NETWORK, JobId::NONE),
             Self::Exec(job, _) => (Kind::EXEC, job),
             Self::StartInterpreter(job, _) => (Kind::START_INTERPRETER, job),
             Self::Cell(job, _) => (Kind::CELL, job),
@@ -104,6 +107,7 @@ impl<'a> Request<'a> {
             Self::Arrange(arrange) => frame.message(arrange),
             Self::List(list) => frame.message(list),
             Self::EndContext(context) => frame.message(context),
+            Self::Network(network) => frame.message(network),
             Self::File(_, file) => frame.message(file),
             Self::Resize(_, window) => frame.message(window),
             Self::Exec(_, exec) => frame.message(exec),
@@ -135,6 +139,7 @@ impl<'a> Request<'a> {
             Kind::ARRANGE => Self::Arrange(frame.message()?),
             Kind::LIST => Self::List(frame.message()?),
             Kind::END_CONTEXT => Self::EndContext(frame.message()?),
+            Kind::NETWORK => Self::Network(frame.message()?),
             Kind::EXEC => Self::Exec(job, frame.message()?),
             Kind::START_INTERPRETER => Self::StartInterpreter(job, frame.message()?),
             Kind::CELL => Self::Cell(job, frame.message()?),

@@ -26,6 +26,7 @@ mod vcpu;
 mod x86;
 
 #[cfg(feature = "fuzzing")]
+pub use crate::devices::virtio::vsock::SWITCHBOARD_PORT;
 pub use devices::fuzzing;
 pub use devices::virtio::block::{MAX_DISK_BYTES, MIN_DISK_BYTES};
 pub use devices::virtio::fs::WORKSPACE_TAG;

@@ -1,7 +1,8 @@
-//! The system calls that have no safe wrapper. All of init's `unsafe` is here and in [`spawn`].
+//! The system calls that have no safe wrapper. All of init's `unsafe` is here and beneath.
 
 #![expect(unsafe_code, reason = "rustix does not wrap these calls")]
 
+pub(crate) mod network;
 pub(crate) mod spawn;
 
 use std::ffi::c_int;
@@ -17,6 +18,8 @@ const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
 const LISTEN_BACKLOG: c_int = 1024;
+
+type BindOrConnect = unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int;
 
 fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 {
@@ -39,13 +42,13 @@ pub(crate) fn knock_on_vsock(port: u32) -> io::Result<OwnedFd> {
 }
 
 /// A non-blocking vsock stream that has been bound or has begun to connect.
-fn vsock(
-    call: unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int,
-    cid: u32,
-    port: u32,
-) -> io::Result<OwnedFd> {
+fn vsock(call: BindOrConnect, cid: u32, port: u32) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, flags, None)?;
+    address_vsock(socket, call, cid, port)
+}
+
+fn address_vsock(socket: OwnedFd, call: BindOrConnect, cid: u32, port: u32) -> io::Result<OwnedFd> {
     let address = libc::sockaddr_vm {
         svm_family: AddressFamily::VSOCK.as_raw(),
         svm_reserved1: 0,

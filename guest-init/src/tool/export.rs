@@ -16,6 +16,7 @@ use tar::{Builder, EntryType, Header};
 
 use super::files::children;
 use crate::boot::places::HOSTS;
+use crate::network::{RESOLV_CONF, trust};
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
@@ -85,7 +86,11 @@ impl<W: Write> Exporter<'_, W> {
         }
         let records = records.iter().map(|(key, value)| (&**key, &**value));
         self.archive.append_pax_extensions(records)?;
-        if kind.is_file() {
+        if let Some(text) = trust::original(name, &path).filter(|_| kind.is_file()) {
+            header.set_size(text.len() as u64);
+            self.archive
+                .append_data(&mut header, name, text.as_bytes())?;
+        } else if kind.is_file() {
             header.set_size(status.size());
             let contents = File::open(&path)?.chain(io::repeat(0)).take(status.size());
             self.archive.append_data(&mut header, name, contents)?;
@@ -120,11 +125,14 @@ impl<W: Write> Exporter<'_, W> {
     }
 }
 
-/// Init makes this at every boot of an image that lacks it.
+/// Init makes these at every boot that needs them.
 fn is_inits_own(name: &Path, path: &Path, status: &Metadata) -> bool {
-    name == "etc/hosts"
-        && status.size() == HOSTS.len() as u64
-        && fs::read(path).is_ok_and(|it| it == HOSTS.as_bytes())
+    let holds = |text: &str| {
+        status.size() == text.len() as u64 && fs::read(path).is_ok_and(|it| it == text.as_bytes())
+    };
+    (name == "etc/hosts" && holds(HOSTS))
+        || (name == "etc/resolv.conf" && holds(RESOLV_CONF))
+        || Path::new("/").join(name) == Path::new(trust::DIRECTORY)
 }
 
 fn blank_header() -> Header {

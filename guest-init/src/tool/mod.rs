@@ -3,6 +3,7 @@
 //! That process has the caller's rights, may block, and streams, freezes and dies as any job does.
 //! So the image needs no shell, and init's loop never waits for a file.
 
+mod carrier;
 mod export;
 mod files;
 mod forward;
@@ -11,13 +12,21 @@ mod watch;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use keiki_protocol::{Exec, FileJob, Message};
+use keiki_protocol::{Exec, Failure, FileJob, Message};
+use rustix::process::Pid;
+
+use crate::account::Account;
+use crate::cgroup;
+use crate::command::Command;
+use crate::error::Context;
 
 const PROGRAM: &str = "/proc/self/exe";
 const FILES: &str = "files";
-const FORWARD: &str = "forward";
+pub(crate) const FORWARD: &str = "forward";
+pub(crate) const CARRY: &str = "carry";
+const NOBODY: &str = "65534:65534";
 const COPY_BYTES: usize = 64 << 10;
 
 pub(crate) fn for_files(job: &FileJob) -> Exec {
@@ -37,18 +46,23 @@ pub(crate) fn for_files(job: &FileJob) -> Exec {
     }
 }
 
-pub(crate) fn for_forwarding() -> Exec {
-    Exec {
-        argv: [PROGRAM, FORWARD].map(Vec::from).into(),
+/// Starts a tool that is no job. It needs no rights and runs no user's code, so it stays in init's
+/// cgroup and is reaped as an orphan.
+pub(crate) fn start_service(tool: &str, descriptors: &[BorrowedFd<'_>]) -> Result<Pid, Failure> {
+    let exec = Exec {
+        argv: [PROGRAM, tool].map(Vec::from).into(),
         directory: "/".into(),
         ..Exec::default()
-    }
+    };
+    let cgroup = File::open(cgroup::ROOT).or_fail("open init's cgroup")?;
+    Command::new(&exec, Account::find(NOBODY)?, Vec::new())?.spawn(descriptors, cgroup.as_fd())
 }
 
 /// Does what the arguments ask, if they name a tool, and returns 0 or an `errno`.
 pub(crate) fn main() -> Option<i32> {
     let mut arguments = std::env::args_os().skip(1).flat_map(|it| it.into_string());
     let done = match &*arguments.next()? {
+        CARRY => carrier::main(),
         FORWARD => forward::main(),
         FILES => {
             let lower = |character: char| u8::try_from(u32::from(character) - 1).ok();

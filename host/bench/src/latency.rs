@@ -60,6 +60,16 @@ pub(crate) fn first_results(
     contenders: &[Box<dyn Contender + '_>],
     workload: &Workload,
 ) -> Result<Vec<Sample>> {
+    let contenders = Vec::from_iter(contenders.iter().map(|it| &**it));
+    first_results_of(field, measure, &contenders, workload)
+}
+
+pub(crate) fn first_results_of(
+    field: &Field<'_>,
+    measure: Measure,
+    contenders: &[&dyn Contender],
+    workload: &Workload,
+) -> Result<Vec<Sample>> {
     let sample = |contender: &dyn Contender, index| {
         let (mut guest, began, answered) = field.first_result(contender, workload)?;
         let (mut marks, counts) = guest.account()?;
@@ -76,7 +86,11 @@ pub(crate) fn first_results(
     })
 }
 
-fn claims(field: &Field<'_>, measure: Measure, options: &Options) -> Result<Vec<Sample>> {
+pub(crate) fn claims(
+    field: &Field<'_>,
+    measure: Measure,
+    options: &Options,
+) -> Result<Vec<Sample>> {
     let Some(snapshot) = field.snapshot.clone() else {
         return Ok(Vec::new());
     };

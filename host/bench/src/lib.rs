@@ -8,6 +8,7 @@ mod api;
 mod block;
 mod contenders;
 mod density;
+mod egress;
 mod error;
 mod fork;
 mod fs;
@@ -49,6 +50,7 @@ pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
             Suite::Density => density::measure(&field)?,
             Suite::Fork => fork::measure(&field)?,
             Suite::Fs => fs::measure(&field)?,
+            Suite::Egress => egress::measure(&field)?,
             Suite::Api => api::measure(&field)?,
             Suite::Block => block::measure(&field)?,
             Suite::Network => network::measure(&field)?,

@@ -23,6 +23,8 @@ pub enum Suite {
     Fork,
     /// File I/O and jobs on many files, in the workspace.
     Fs,
+    /// The network proxy's tunnel beside bare vsock, and clones that have a policy.
+    Egress,
     /// Boot, snapshot load and the monitor's own memory, through Firecracker's API.
     Api,
     /// A drive's throughput, through that API.
@@ -49,11 +51,14 @@ impl FromStr for Suite {
             "density" => Self::Density,
             "fork" => Self::Fork,
             "fs" => Self::Fs,
+            "egress" => Self::Egress,
             "api" => Self::Api,
             "block" => Self::Block,
             "network" => Self::Network,
             _ => {
-                return Err("expected boot, clone, exec, density, fork, fs, api, block or network");
+                return Err(
+                    "expected boot, clone, exec, density, fork, fs, egress, api, block or network",
+                );
             }
         })
     }

@@ -15,7 +15,8 @@ pub(crate) const RUNS_PER_TRANSFER: usize = 10;
 /// For each order of a direction and a count of MiB, moves the data and then says how much it was.
 pub(crate) const SERVE: &str = "import socket
 def serve(server):
-    peer, _ = server.accept()
+    answer(server.accept()[0])
+def answer(peer):
     reader, block = peer.makefile('rb'), bytearray(1 << 20)
     while order := reader.read(2):
         moved = 0
@@ -24,14 +25,19 @@ def serve(server):
         peer.sendall(moved.to_bytes(8, 'little'))
 ";
 
-pub(crate) fn over_vsock(field: &Field<'_>) -> Result<Vec<Sample>> {
-    let server = format!(
+/// A cell that leaves [`SERVE`] listening on vsock.
+pub(crate) fn vsock_server() -> String {
+    format!(
         "{SERVE}import threading
 server = socket.socket(socket.AF_VSOCK)
 server.bind((socket.VMADDR_CID_ANY, {PORT}))
 server.listen()
 threading.Thread(target=serve, args=[server], daemon=True).start()"
-    );
+    )
+}
+
+pub(crate) fn over_vsock(field: &Field<'_>) -> Result<Vec<Sample>> {
+    let server = vsock_server();
     let (mut guests, mut streams) = (Vec::new(), Vec::new());
     for contender in &field.cloners {
         let (mut guest, ..) = field.first_result(&**contender, &Workload::code(&server, ""))?;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use keiki_emulator::{Clock, Command, Emulator, Placement, shell_status};
+use keiki_emulator::{Clock, Command, Emulator, Outside, Placement, shell_status};
 use keiki_sandbox::{Gap, Home, Machine};
 
 use crate::signals::Signals;
@@ -29,6 +29,7 @@ pub(crate) struct Needs<'a> {
     pub(crate) stdin: bool,
     pub(crate) is_raw: bool,
     pub(crate) listeners: Vec<Arc<TcpListener>>,
+    pub(crate) outside: Option<Outside>,
 }
 
 impl<'a> Needs<'a> {
@@ -42,6 +43,7 @@ impl<'a> Needs<'a> {
             stdin: false,
             is_raw: false,
             listeners: Vec::new(),
+            outside: None,
         }
     }
 }
@@ -91,6 +93,7 @@ pub(crate) fn delegate(
         (memory_bytes.unwrap_or(needs.machine.memory_bytes.saturating_add(SPARE_BYTES)) >> 20)
             .try_into()?;
     (command.clock, command.stdin, command.listeners) = (clock, needs.stdin, needs.listeners);
+    command.outside = needs.outside;
     let _raw = needs.is_raw.then(Raw::enter);
     Ok(Some(shell_status(emulator.run(&command)?)))
 }

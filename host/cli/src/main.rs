@@ -1,9 +1,11 @@
 //! The `keiki` command.
 
 mod bench;
+mod carried;
 mod doctor;
 mod file;
 mod host;
+mod network;
 mod process;
 mod progress;
 mod resumed;

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{env, fs, io};
 
-use crate::Error;
 use crate::qemu::MAX_WRITABLE;
+use crate::{Error, Outside};
 
 /// What [`Emulator::run`](crate::Emulator::run) runs. Start from [`Command::new`].
 #[derive(Clone, Debug)]
@@ -28,6 +28,8 @@ pub struct Command {
     /// Their connections go to the program's [`listener`](crate::listener) of the same index, up
     /// to [`MAX_CONNECTIONS`](crate::MAX_CONNECTIONS) at once. A run leaves them non-blocking.
     pub listeners: Vec<Arc<TcpListener>>,
+    /// Lets the program reach this machine's network, by [errands](crate::run_errand).
+    pub outside: Option<Outside>,
     /// The emulated host's RAM. Only what it touches costs this machine anything.
     pub memory_mib: u32,
     /// The emulated host's processors. With more than one, its kernel can crash.
@@ -58,6 +60,7 @@ impl Command {
             writable: Vec::new(),
             stdin: true,
             listeners: Vec::new(),
+            outside: None,
             memory_mib: 4096,
             cpus: 1,
             clock: Clock::Ordinary,

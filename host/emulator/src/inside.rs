@@ -1,12 +1,15 @@
 //! What a program can learn about the outside while it runs in the emulated host.
 
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::{env, io};
 
 use keiki_emulator_agent::facts::Fact;
-use keiki_emulator_agent::{INSIDE_VARIABLE, file_identity};
+use keiki_emulator_agent::{INSIDE_VARIABLE, control, file_identity};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use serde::de::DeserializeOwned;
+
+use crate::Errand;
 
 pub(crate) const TSC_VARIABLE: &str = "KEIKI_EMULATED_TSC_KHZ";
 
@@ -56,4 +59,21 @@ pub fn listener(index: usize) -> io::Result<TcpListener> {
         return Err(missing());
     }
     Ok(socket.into())
+}
+
+/// Whether this process is in an emulated host whose command has an [`outside`](crate::Command::outside).
+pub fn has_outside() -> bool {
+    is_inside() && errands_address().is_some()
+}
+
+/// Has the outer process do `errand`. Returns its answer, and the stream that this came on.
+pub fn run_errand<T: DeserializeOwned>(errand: &Errand) -> io::Result<(T, TcpStream)> {
+    let stream = TcpStream::connect(errands_address().ok_or(io::ErrorKind::NetworkUnreachable)?)?;
+    control::send(&stream, errand)?;
+    let answer: Result<T, String> = control::receive(&stream)?;
+    Ok((answer.map_err(io::Error::other)?, stream))
+}
+
+fn errands_address() -> Option<(IpAddr, u16)> {
+    Fact::Errands.read()
 }

@@ -37,6 +37,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
+pub use keiki_emulator_agent::errands::{Errand, Outside};
 pub use keiki_emulator_agent::tunnel::MAX_CONNECTIONS;
 use keiki_toolchain::Job;
 
@@ -44,7 +45,9 @@ pub use crate::choice::{Choice, Placement, choose};
 pub use crate::command::{Clock, Command};
 pub use crate::error::Error;
 use crate::image::Image;
-pub use crate::inside::{is_inside, is_terminal, listener, tsc_khz, window_size};
+pub use crate::inside::{
+    has_outside, is_inside, is_terminal, listener, run_errand, tsc_khz, window_size,
+};
 pub use crate::kvm::{Extension, Flaw, Kvm, probe};
 pub use crate::qemu::find_qemu;
 pub use crate::tsc::INSTRUCTION_CLOCK_KHZ;

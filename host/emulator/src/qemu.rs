@@ -104,7 +104,7 @@ impl Qemu {
             stdout: connect(Port::Stdout)?,
             stderr: connect(Port::Stderr)?,
             tunnel: match command.listeners.as_slice() {
-                [] => None,
+                [] if command.outside.is_none() => None,
                 _ => Some(connect(Port::Tunnel)?),
             },
         };

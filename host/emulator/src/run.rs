@@ -184,7 +184,8 @@ struct Carrier {
 
 impl Carrier {
     fn start(port: UnixStream, command: &Command, post: Sender<Event>) -> io::Result<Self> {
-        let tunnel = Tunnel::new(port.into(), command.listeners.clone(), Vec::new())?;
+        let tunnel = Tunnel::new(port.into(), command.listeners.clone(), Vec::new())?
+            .with_errands(command.outside);
         let finisher = tunnel.finisher();
         let carry = move || drop(post.send(Event::Carried(tunnel.run(CLIENT_PATIENCE))));
         let thread = Some(spawn(carry)?);
@@ -210,6 +211,7 @@ fn launch(command: &Command) -> Result<Launch, Error> {
         listeners: addresses
             .collect::<Result<_, _>>()
             .map_err(Error::Connections)?,
+        errands: command.outside.is_some(),
         stdin: command.stdin,
         terminals: terminals(command),
         merge_outputs: file_identity(io::stdout()).ok() == file_identity(io::stderr()).ok(),

@@ -21,6 +21,7 @@ mod source;
 mod store;
 mod stream;
 
+pub use crate::registry::resolver::use_built_in_lookups;
 pub use error::{Error, Result};
 pub use image::{Image, Layer, MAX_LAYERS};
 pub use manifest::Config;

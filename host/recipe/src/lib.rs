@@ -29,4 +29,5 @@ pub use copy::Copy;
 pub use error::{Error, Place, Result};
 pub use plan::{Action, Plan, Settings, Step};
 pub use recipe::{Base, Language, ReadOptions, Ready, Recipe, Start};
+pub use text::decode as decode_text;
 pub use units::{parse_duration, parse_size};

@@ -19,8 +19,8 @@ pub(crate) fn read(file: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// UTF-8, or whatever a byte-order mark says, with each line ending in `\n`.
-pub(crate) fn decode(file: &Path, bytes: &[u8]) -> Result<String> {
+/// A user's `file` as text: UTF-8, or whatever a byte-order mark says, with each line ending in `\n`.
+pub fn decode(file: &Path, bytes: &[u8]) -> Result<String> {
     if bytes.len() as u64 > FILE_BYTES {
         let mib = FILE_BYTES >> 20;
         let message = format!("the file is over the limit of {mib} MiB; shorten it");

@@ -34,7 +34,7 @@ impl Sandbox {
             ));
         }
         let id = self.next_id();
-        let mut request = self.request_for(job, id);
+        let mut request = self.request_for(job, id)?;
         if let Request::Exec(_, exec) = &mut request {
             exec.background = true;
         }

@@ -18,6 +18,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::disk::{self, Disk};
 use crate::metadata::Metadata;
 use crate::origin::Origin;
+use crate::sandbox::socket_pair;
 use crate::session::{Answer, Session};
 use crate::{Build, Error, Machine, Result, Sandbox, Template, find_launcher};
 
@@ -100,13 +101,22 @@ fn boot(template: &Template, machine: &Machine, build: &Build<'_>) -> Result<San
     };
     let launcher = Launcher::start(&find_launcher()?, home.place(), &image, source)?;
     let origin = Origin::booting(home, Metadata::new(template, machine), memory, launcher);
+    let (switchboard, caller) = socket_pair()?;
     let mut monitor = origin.launcher()?.spawn(SpawnOptions {
         console: machine.console.as_ref().map(|console| console.as_fd()),
         disk_top: disk.as_ref().map(|it| it.top().as_fd()),
+        switchboard: Some(caller.as_fd()),
         ..SpawnOptions::default()
     })?;
     match greet(&mut monitor, build) {
-        Ok(session) => Sandbox::new(monitor, session, Arc::new(origin), Arc::default(), disk),
+        Ok(session) => Sandbox::new(
+            monitor,
+            session,
+            switchboard,
+            Arc::new(origin),
+            Arc::default(),
+            disk,
+        ),
         Err(Error::Kernel { problem, .. }) => Err(Error::Kernel { path, problem }),
         Err(Error::Crashed { what, console }) if console.is_empty() => Err(Error::Kernel {
             path,

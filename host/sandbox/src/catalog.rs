@@ -52,6 +52,8 @@ pub struct Description {
     pub quota: Quota,
     /// The files whose secrets it does not see.
     pub masks: Masks,
+    /// What it may reach. The secrets have no values.
+    pub policy: keiki_egress::Policy,
     /// How many of the host's files the guest had read.
     pub served_files: usize,
 }
@@ -138,6 +140,7 @@ impl Snapshot {
         });
         Ok(Description {
             template: metadata.template,
+            policy: metadata.policy,
             sandbox: metadata.sandbox,
             saved_at: SystemTime::UNIX_EPOCH
                 + Duration::from_secs(metadata.saved_at.min(u32::MAX.into())),

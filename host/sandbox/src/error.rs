@@ -104,6 +104,9 @@ pub enum Error {
     /// A recipe is wrong.
     #[error(transparent)]
     Recipe(#[from] keiki_recipe::Error),
+    /// A network policy is wrong, or its proxy cannot start.
+    #[error(transparent)]
+    Egress(#[from] keiki_egress::Error),
     /// An image cannot be fetched or pushed.
     #[error(transparent)]
     Oci(#[from] keiki_oci::Error),

@@ -2,8 +2,10 @@
 
 use std::io::ErrorKind;
 use std::path::{self, Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::{env, fs};
 
+use keiki_egress::Authority;
 use keiki_rootfs::{Hold, Store};
 use keiki_vmm::{Gap, Launcher, Place};
 
@@ -18,6 +20,7 @@ const DEFAULT_WARM_BUDGET: u64 = 20 << 30;
 pub struct Home {
     path: PathBuf,
     warm_budget: u64,
+    authority: Arc<OnceLock<Arc<Authority>>>,
 }
 
 impl Home {
@@ -27,6 +30,7 @@ impl Home {
         Ok(Self {
             path: path::absolute(path).map_err(Error::file("find", path))?,
             warm_budget: DEFAULT_WARM_BUDGET,
+            authority: Arc::default(),
         })
     }
 
@@ -76,6 +80,15 @@ impl Home {
     /// Keeps a [prune](Self::prune) from removing images that no stored template uses yet.
     pub fn hold_images(&self) -> Result<Hold> {
         Ok(self.images().hold()?)
+    }
+
+    /// The certificate authority that its guests trust, which the first call may make.
+    pub(crate) fn authority(&self) -> Result<Arc<Authority>> {
+        if let Some(known) = self.authority.get() {
+            return Ok(known.clone());
+        }
+        let authority = Authority::open(&self.path.join("authority.pem"))?;
+        Ok(self.authority.get_or_init(|| authority.into()).clone())
     }
 
     pub(crate) fn templates(&self) -> PathBuf {

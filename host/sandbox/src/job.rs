@@ -139,7 +139,7 @@ impl Job {
                     stdin: self.stdin,
                     limits,
                     terminal: self.terminal.map(Into::into),
-                    background: false,
+                    ..Exec::default()
                 };
                 return Request::Exec(id, exec);
             }

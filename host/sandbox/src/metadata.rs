@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use keiki_egress::Policy;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Layout;
@@ -33,6 +34,12 @@ pub(crate) struct Metadata {
     /// Those of them that are cells.
     #[serde(default)]
     pub(crate) cells: BTreeMap<u32, Context>,
+    /// What its sandbox could reach.
+    #[serde(default)]
+    pub(crate) policy: Policy,
+    /// If its guest has a way out, the fingerprints of the certificates that it has been given.
+    #[serde(default)]
+    pub(crate) trusted: Option<Vec<String>>,
 }
 
 /// A snapshot's `workspace` file, as postcard after its version.
@@ -56,6 +63,8 @@ impl Metadata {
             last_job: 0,
             jobs: Vec::new(),
             cells: BTreeMap::new(),
+            policy: Policy::default(),
+            trusted: None,
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::attachment::Attachment;
 use crate::layout::Layout;
-use crate::{Masks, Prefetch, Result, WorkspaceMode};
+use crate::{Masks, Network, Prefetch, Result, WorkspaceMode};
 
 /// What is particular to one sandbox.
 ///
@@ -35,6 +35,8 @@ pub struct Options {
     /// Whether to resume a snapshot although files that its guest had read have changed since.
     /// [`Sandbox::changed_since_save`](crate::Sandbox::changed_since_save) then lists them.
     pub accept_changes: bool,
+    /// What the guest may reach.
+    pub network: Network,
     /// Gets the guest's serial console. The guest waits while it is full.
     pub console: Option<Arc<OwnedFd>>,
     /// Whether to map the snapshot's working set before the guest runs.

@@ -10,7 +10,7 @@ use keiki_vmm::{Failure, Gap, Launcher, Source};
 use crate::attachment::Attachment;
 use crate::metadata::{Metadata, Surroundings};
 use crate::warm::discard;
-use crate::{Error, Home, Result, find_launcher};
+use crate::{Error, Home, Network, Result, find_launcher};
 
 /// A snapshot or a kernel, which lives as long as any of its sandboxes.
 pub(crate) struct Origin {
@@ -25,6 +25,8 @@ pub(crate) struct Origin {
     pub(crate) snapshot: keiki_snapshot::Snapshot,
     /// For a snapshot in memory, the directories of the sandbox that it was taken of.
     pub(crate) attachment: Option<Arc<Attachment>>,
+    /// What its copies start with: in memory, all that its sandbox had, and else only the rules.
+    pub(crate) network: Network,
     pub(crate) taking: Option<Taking>,
     /// Whether it is a warm snapshot, which can be made again.
     pub(crate) is_cache: bool,
@@ -40,7 +42,10 @@ pub(crate) struct Taking {
 
 impl Origin {
     fn new(home: &Home, metadata: Metadata, snapshot: keiki_snapshot::Snapshot) -> Self {
+        let mut policy = metadata.policy.clone();
+        policy.drop_unfilled();
         Self {
+            network: policy.into(),
             launcher: Mutex::default(),
             gaps: OnceLock::new(),
             is_hot: AtomicBool::new(false),

@@ -155,6 +155,9 @@ pub struct Output {
     pub stderr: Captured,
     /// A cell's results: see [`Captured::cell_results`].
     pub results: Captured,
+    /// What the network policy [denied](crate::Sandbox::take_denials) meanwhile, and the rules that
+    /// would admit it.
+    pub denied: Vec<keiki_egress::Event>,
 }
 
 impl Output {
@@ -184,6 +187,7 @@ impl Collector {
                     stdout,
                     stderr,
                     results,
+                    denied: Vec::new(),
                 });
             }
         }

@@ -77,7 +77,7 @@ impl Pool {
             };
             shared.changed.notify_all();
             match sandbox.bind(&attachment) {
-                Ok(true) => return sandbox.arranged(),
+                Ok(true) => return sandbox.arranged(&options.network),
                 Ok(false) => {
                     shared.lock().ready.push_front(sandbox);
                     break;

@@ -35,12 +35,13 @@ impl Sandbox {
             user: job.user.as_ref().unwrap_or(&root.settings.user).clone(),
             is_last: job.last,
         });
-        self.submit(id, &self.request_for(job, id), turn, job.timeout)
+        self.submit(id, &self.request_for(job, id)?, turn, job.timeout)
     }
 
-    pub(crate) fn request_for(&self, job: &Job, id: JobId) -> Request<'static> {
+    pub(crate) fn request_for(&self, job: &Job, id: JobId) -> Result<Request<'static>> {
         let root = &self.origin.metadata.root;
-        job.request(id, root, root.directory(&self.attachment.layout))
+        let mut request = job.request(id, root, root.directory(&self.attachment.layout));
+        self.add_stand_ins(&mut request).map(|()| request)
     }
 
     pub(crate) fn next_id(&mut self) -> JobId {
@@ -82,7 +83,8 @@ impl Sandbox {
                 .event(Some(id), None, &[])?
                 .and_then(|event| collector.take(event))
             {
-                return Ok(output);
+                let denied = self.take_denials();
+                return Ok(Output { denied, ..output });
             }
         }
     }

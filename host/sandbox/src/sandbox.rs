@@ -1,10 +1,12 @@
 //! One running machine, and the connection to its guest.
 
 use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use keiki_egress::Gate;
 use keiki_protocol::{Exit, MIN_ENTROPY_BYTES, Refresh, Request, Thaw};
 use keiki_snapshot::{Part, Stack};
 use keiki_vmm::{Monitor, Statistics};
@@ -15,7 +17,7 @@ use crate::disk::Disk;
 use crate::layout::Layout;
 use crate::origin::Origin;
 use crate::session::{Answer, Broken, Session};
-use crate::{Context, Error, Result};
+use crate::{Context, Error, Network, Result};
 
 /// How long a guest may take to mount its directories.
 const ARRANGE_TIME: Duration = Duration::from_secs(60);
@@ -26,6 +28,12 @@ const ARRANGE_TIME: Duration = Duration::from_secs(60);
 /// a call such as [`next_event`](Self::next_event) waits.
 pub struct Sandbox {
     id: String,
+    /// It goes first, so that servers see the open connections cut and not ended.
+    pub(crate) gate: Gate,
+    /// As in the metadata.
+    pub(crate) trusted: Option<Vec<String>>,
+    /// Whether commands get the variables that lead to those certificates. They slow some down.
+    pub(crate) wants_trust: bool,
     pub(crate) monitor: Monitor,
     pub(crate) session: Session,
     pub(crate) origin: Arc<Origin>,
@@ -52,12 +60,17 @@ impl Sandbox {
     pub(crate) fn new(
         monitor: Monitor,
         session: Session,
+        switchboard: UnixStream,
         origin: Arc<Origin>,
         attachment: Arc<Attachment>,
         disk: Option<Disk>,
     ) -> Result<Self> {
+        let id = new_id()?;
         let mut sandbox = Self {
-            id: new_id()?,
+            gate: Gate::open(&id, switchboard)?,
+            trusted: None,
+            wants_trust: false,
+            id,
             monitor,
             session,
             origin: origin.clone(),
@@ -82,6 +95,7 @@ impl Sandbox {
         self.last_job = self.last_job.max(metadata.last_job);
         self.inherited_jobs.clone_from(&metadata.jobs);
         self.session.earlier_cells.clone_from(&metadata.cells);
+        self.trusted.clone_from(&metadata.trusted);
         self.is_frozen_copy = true;
         if metadata.pristine {
             let root = &metadata.root;
@@ -97,9 +111,10 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Has a guest that has its origin's layout take on its own.
-    pub(crate) fn arranged(mut self) -> Result<Self> {
+    /// Has a guest that has its origin's layout take on its own, and its `network`.
+    pub(crate) fn arranged(mut self, network: &Network) -> Result<Self> {
         let origin = self.origin.clone();
+        self.set_network(&network.or(&origin.network))?;
         self.arrange(&origin.surroundings.layout).map(|()| self)
     }
 
@@ -111,7 +126,7 @@ impl Sandbox {
         self.session.tell(&Request::Arrange(arrange));
         match self.ask(&Request::Ping, ARRANGE_TIME)? {
             Some(Answer::Pong) => Ok(()),
-            Some(Answer::Unarranged(why)) => Err(Error::Invalid(format!("the guest {why}"))),
+            Some(Answer::Declined(why)) => Err(Error::Invalid(format!("the guest {why}"))),
             _ => Err(self.give_up("the guest did not mount its directories")),
         }
     }
@@ -250,9 +265,14 @@ impl Sandbox {
 
     /// Ends the machine, and waits until its monitor has exited.
     pub fn close(self) {
+        drop(self.gate);
         self.monitor.kill();
         self.monitor.wait();
     }
+}
+
+pub(crate) fn socket_pair() -> Result<(UnixStream, UnixStream)> {
+    UnixStream::pair().map_err(Error::system("create a socket pair"))
 }
 
 pub(crate) fn new_id() -> Result<String> {

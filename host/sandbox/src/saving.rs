@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -16,6 +15,7 @@ use crate::disk::{Disk, read_only, scratch_file};
 use crate::layout::Layout;
 use crate::metadata::{Metadata, Surroundings};
 use crate::origin::Taking;
+use crate::sandbox::socket_pair;
 use crate::served::{self, Served};
 use crate::session::{Answer, Session};
 use crate::{Error, Options, Result, Sandbox, Snapshot, WorkspaceMode};
@@ -48,8 +48,8 @@ impl Sandbox {
         let released = self.release_disk(taken.as_ref().ok().map(|it| &it.0));
         let (snapshot, taking) = taken?;
         released?;
-        let attachment = Some(self.attachment.clone());
-        Snapshot::taken(&self.origin.home, snapshot, attachment, taking)
+        let live = Some((self.attachment.clone(), self.network()));
+        Snapshot::taken(&self.origin.home, snapshot, live, taking)
     }
 
     /// Leaves the disk sealed.
@@ -94,6 +94,7 @@ impl Sandbox {
     /// been taken of this sandbox or be the one that it came from. The guest need not be answering.
     ///
     /// Jobs and connections are dropped; the snapshot's jobs can be [attached](Self::attach) to.
+    /// The network policy stays as it is now.
     pub fn rollback(&mut self, snapshot: &Snapshot) -> Result<()> {
         self.ensure_branchable("rolled back")?;
         let target = &snapshot.0;
@@ -104,7 +105,7 @@ impl Sandbox {
                     .into(),
             ));
         }
-        let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
+        let (near, far) = socket_pair()?;
         let differences = self.memory().differences(&target.snapshot.memory);
         let is_recent = is_own && target.taking.is_some_and(|it| it.remaps == self.remaps);
         let disk = Disk::over(target.snapshot.disk.as_ref(), &self.origin.home)?;
@@ -115,6 +116,7 @@ impl Sandbox {
         self.disk = disk;
         self.session = Session::new(near);
         self.begin_from(target)?;
+        self.set_network(&self.network())?;
         self.arrange(&target.surroundings.layout)
     }
 
@@ -302,6 +304,8 @@ impl Sandbox {
             jobs,
             cells: self.session.cells(),
             pristine: false,
+            policy: self.policy().as_ref().clone(),
+            trusted: self.trusted.clone(),
             ..self.origin.metadata.clone()
         };
         let mut layout: Layout = self.attachment.layout.clone();

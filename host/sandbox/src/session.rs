@@ -46,8 +46,8 @@ pub(crate) enum Answer {
     Frozen(Vec<u32>),
     Pong,
     Listing(Listing),
-    /// Why the workspace could not be arranged.
-    Unarranged(String),
+    /// Why the workspace could not be arranged, or the network opened.
+    Declined(String),
 }
 
 /// A job's use of an interpreter.
@@ -416,8 +416,10 @@ impl Session {
                 };
                 self.finish(id, failure.into())?;
             }
-            Frame::Refused(_, refusal) if refusal.kind == Kind::ARRANGE.0 => {
-                self.answer = Some(Answer::Unarranged(printable(refusal.message.as_bytes())));
+            Frame::Refused(_, refusal)
+                if [Kind::ARRANGE, Kind::NETWORK].contains(&Kind(refusal.kind)) =>
+            {
+                self.answer = Some(Answer::Declined(printable(refusal.message.as_bytes())));
             }
             Frame::Refused(_, refusal) => {
                 let why = printable(refusal.message.as_bytes());

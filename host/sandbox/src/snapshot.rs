@@ -1,7 +1,6 @@
 //! A snapshot that is loaded and ready to be cloned.
 
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +10,9 @@ use keiki_vmm::{Gap, SpawnOptions};
 use crate::attachment::Attachment;
 use crate::disk::Disk;
 use crate::origin::{Origin, Taking};
+use crate::sandbox::socket_pair;
 use crate::session::Session;
-use crate::{Error, Home, Options, Result, Sandbox};
+use crate::{Home, Network, Options, Result, Sandbox};
 
 /// A saved machine, on disk or in memory. Copies of this handle share one launcher process, which
 /// is replaced if it is killed.
@@ -32,15 +32,18 @@ impl Snapshot {
         Ok(Self(Arc::new(origin)))
     }
 
-    /// One that has just been taken of a sandbox.
+    /// One that has just been taken of a sandbox. In memory, it keeps what is `live` of that.
     pub(crate) fn taken(
         home: &Home,
         snapshot: keiki_snapshot::Snapshot,
-        attachment: Option<Arc<Attachment>>,
+        live: Option<(Arc<Attachment>, Network)>,
         taking: Taking,
     ) -> Result<Self> {
         let mut origin = Origin::decode(home, snapshot)?;
-        (origin.attachment, origin.taking) = (attachment, Some(taking));
+        if let Some((attachment, network)) = live {
+            (origin.attachment, origin.network) = (Some(attachment), network);
+        }
+        origin.taking = Some(taking);
         Ok(Self(Arc::new(origin)))
     }
 
@@ -76,14 +79,14 @@ impl Snapshot {
     /// being built, so a failure of that is reported by its first job.
     pub fn spawn(&self, options: &Options) -> Result<Sandbox> {
         let attachment = self.attach(options)?;
-        let options = SpawnOptions {
-            kept_connection: None,
+        let spawn = SpawnOptions {
             console: options.console.as_ref().map(|console| console.as_fd()),
-            disk_top: None,
             workspace: Some(attachment.for_monitor(&self.0.snapshot.packs)),
             prefetch: options.prefetch,
+            ..SpawnOptions::default()
         };
-        self.spawn_with(options, attachment.clone())?.arranged()
+        self.spawn_with(spawn, attachment.clone())?
+            .arranged(&options.network)
     }
 
     /// Makes a sandbox that is to be [bound](Sandbox::bind) later.
@@ -97,19 +100,20 @@ impl Snapshot {
         attachment: Arc<Attachment>,
     ) -> Result<Sandbox> {
         let disk = Disk::over(self.0.snapshot.disk.as_ref(), &self.0.home)?;
-        let (monitor, near) = self.0.with_launcher(|launcher| {
-            let (near, far) = UnixStream::pair().map_err(Error::system("create a socket pair"))?;
-            let kept_connection = Some(far.as_fd());
+        let (monitor, near, switchboard) = self.0.with_launcher(|launcher| {
+            let ((near, far), (switchboard, caller)) = (socket_pair()?, socket_pair()?);
             let options = SpawnOptions {
-                kept_connection,
+                kept_connection: Some(far.as_fd()),
+                switchboard: Some(caller.as_fd()),
                 disk_top: disk.as_ref().map(|it| it.top().as_fd()),
                 ..options
             };
-            Ok((launcher.spawn(options)?, near))
+            Ok((launcher.spawn(options)?, near, switchboard))
         })?;
         Sandbox::new(
             monitor,
             Session::new(near),
+            switchboard,
             self.0.clone(),
             attachment,
             disk,

@@ -51,6 +51,7 @@ impl Template {
             let metadata = Metadata {
                 last_job: frozen.0.metadata.last_job,
                 jobs: frozen.0.metadata.jobs.clone(),
+                trusted: frozen.0.metadata.trusted.clone(),
                 ..Metadata::new(self, machine)
             };
             drop(frozen);
@@ -76,13 +77,14 @@ impl Template {
             }
         };
         let inputs = format!(
-            "{kernel} {} {} {:?} {:?} {:x} {:?}",
+            "{kernel} {} {} {:?} {:?} {:x} {:?} {:?}",
             machine.cpus,
             machine.memory_bytes,
             machine.disk_bytes,
             machine.kernel_args,
             __cpuid(1).eax,
             keiki_emulator::tsc_khz(),
+            crate::network::company_authority(),
         );
         Ok(format!(
             "{}-{}",

@@ -23,6 +23,7 @@ const ASIDE: &str = "/run/keiki/workspace";
 impl Template {
     pub(crate) fn prepare(&self, sandbox: &mut Sandbox, build: &Build<'_>) -> Result<()> {
         let root = &self.manifest.root;
+        sandbox.warm_network()?;
         if let Some(workdir) = root.workdir().filter(|it| !it.starts_with(DEFAULT_PATH)) {
             sandbox.files().user("0:0").make_directory(workdir)?;
         }

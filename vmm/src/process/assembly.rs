@@ -67,6 +67,8 @@ pub(super) struct Backends {
     pub(super) console: Option<File>,
     /// Takes over the vsock connection that a snapshot kept.
     pub(super) kept_connection: Option<OwnedFd>,
+    /// Where the guest's own connections ask for their sockets.
+    pub(super) switchboard: Option<OwnedFd>,
     /// Takes the writes to the scratch disk.
     pub(super) disk_top: Option<File>,
 }
@@ -114,7 +116,9 @@ impl Assembly {
         )?;
         let console = backends.console.map(|file| Box::new(file) as Sink);
         let mut devices = Devices::new(&board.vm, &memory.ram, console);
-        let vsock = Vsock::new(backends.kept_connection).context("create the vsock device")?;
+        let vsock = Vsock::new(backends.kept_connection)
+            .and_then(|it| it.with_switchboard(backends.switchboard))
+            .context("create the vsock device")?;
         let has_balloon = match &plan.start {
             Start::Restore(state) => state.devices.has::<Balloon>(),
             Start::Boot(..) => true,

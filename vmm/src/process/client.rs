@@ -79,6 +79,9 @@ pub struct SpawnOptions<'a> {
     pub console: Option<BorrowedFd<'a>>,
     /// An empty file for the guest's writes, if the machine has a scratch disk.
     pub disk_top: Option<BorrowedFd<'a>>,
+    /// A stream socket that gets a byte for each connection of the guest's to
+    /// [`SWITCHBOARD_PORT`](crate::SWITCHBOARD_PORT). Answer with a byte and a socket, or a bare byte to refuse.
+    pub switchboard: Option<BorrowedFd<'a>>,
     /// Without one, the workspace is empty and uncached until [`Launcher::bind`].
     pub workspace: Option<Workspace<'a>>,
     /// What to do about the snapshot's working set.
@@ -196,6 +199,7 @@ impl Launcher {
             kept_connection: options.kept_connection.is_some(),
             console: options.console.is_some(),
             disk_top: options.disk_top.is_some(),
+            switchboard: options.switchboard.is_some(),
             workspace: options.workspace.as_ref().map(Workspace::message),
             files_as,
             prefetch: options.prefetch,
@@ -205,6 +209,7 @@ impl Launcher {
             options.kept_connection,
             options.console,
             options.disk_top,
+            options.switchboard,
         ];
         let workspace = (options.workspace.iter()).flat_map(|it| it.descriptors(&attached));
         let fds = Vec::from_iter(own.into_iter().flatten().chain(workspace));

@@ -297,6 +297,7 @@ fn assign(spawn: Spawn, mut rights: Rights) -> io::Result<Assignment> {
             kept_connection: rights.take_if(spawn.kept_connection)?,
             console: rights.take_if(spawn.console)?,
             disk_top: rights.take_if(spawn.disk_top)?,
+            switchboard: rights.take_if(spawn.switchboard)?,
         },
         workspace: spawn
             .workspace

@@ -68,6 +68,7 @@ pub(super) struct Spawn {
     pub(super) kept_connection: bool,
     pub(super) console: bool,
     pub(super) disk_top: bool,
+    pub(super) switchboard: bool,
     pub(super) workspace: Option<Bind>,
     pub(super) files_as: Option<Ids>,
     pub(super) prefetch: Prefetch,

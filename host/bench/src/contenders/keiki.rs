@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use keiki_sandbox::{Build, Job, Options, Output, Phase, Sandbox, Snapshot};
+use keiki_sandbox::{Build, Job, Network, Options, Output, Phase, Sandbox, Snapshot};
 
 use super::{Contender, Guest, KEIKI};
 use crate::sample::{Counts, Mark};
@@ -13,6 +13,18 @@ pub(super) struct Keiki<'a> {
     pub(super) settings: &'a Settings,
     /// Without one, it boots.
     pub(super) snapshot: Option<Snapshot>,
+    pub(super) network: Network,
+}
+
+impl<'a> Keiki<'a> {
+    pub(super) fn new(settings: &'a Settings, snapshot: Option<Snapshot>) -> Self {
+        let network = Network::default();
+        Self {
+            settings,
+            snapshot,
+            network,
+        }
+    }
 }
 
 impl Contender for Keiki<'_> {
@@ -28,7 +40,7 @@ impl Contender for Keiki<'_> {
             ..
         } = self.settings;
         let mut options = Options::default();
-        options.prefetch = *prefetch;
+        (options.prefetch, options.network) = (*prefetch, self.network.clone());
         Ok(Box::new(match &self.snapshot {
             Some(snapshot) => snapshot.spawn(&options)?,
             None => template.boot(boot_machine, &Build::unattended())?,

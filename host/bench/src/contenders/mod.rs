@@ -9,7 +9,7 @@ mod virtiofsd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use keiki_sandbox::{Build, Job, Output, Snapshot};
+use keiki_sandbox::{Build, Job, Network, Output, Snapshot};
 use serde_json::json;
 
 pub(crate) use self::firecracker::{Firecracker, Monitor};
@@ -23,6 +23,7 @@ use crate::{Result, Settings, Suite, Workload, host};
 pub(crate) const KEIKI: &str = "keiki";
 pub(crate) const KEIKI_VMM: &str = "keiki-vmm";
 pub(crate) const FIRECRACKER: &str = "firecracker";
+pub(crate) const VSOCK: &str = "bare vsock";
 pub(crate) const VIRTIOFSD: &str = "virtiofsd";
 
 /// One way of getting a guest under one monitor.
@@ -67,10 +68,7 @@ impl<'a> Field<'a> {
         };
         if settings.suites.contains(&Suite::Boot) {
             settings.boot_machine.check()?;
-            field.booters.push(Box::new(Keiki {
-                settings,
-                snapshot: None,
-            }));
+            field.booters.push(Box::new(Keiki::new(settings, None)));
             if let Some(program) = &settings.firecracker {
                 field.booters.push(Box::new(Firecracker::booting(
                     settings,
@@ -87,21 +85,21 @@ impl<'a> Field<'a> {
                 )?));
             }
         }
-        if settings
-            .suites
-            .iter()
-            .any(|suite| matches!(suite, Suite::Clone | Suite::Exec | Suite::Density))
-        {
+        if settings.suites.iter().any(|suite| {
+            matches!(
+                suite,
+                Suite::Clone | Suite::Exec | Suite::Density | Suite::Egress
+            )
+        }) {
             let snapshot = settings.template.warm(&settings.machine, build)?;
             if settings.is_hot() {
                 let before = host::available_mib();
                 snapshot.keep_hot()?;
                 field.hot_mib = Some(before - host::available_mib());
             }
-            field.cloners.push(Box::new(Keiki {
-                settings,
-                snapshot: Some(snapshot.clone()),
-            }));
+            field
+                .cloners
+                .push(Box::new(Keiki::new(settings, Some(snapshot.clone()))));
             if let Some(program) = &settings.firecracker {
                 field.cloners.push(Box::new(Firecracker::cloning(
                     settings,
@@ -119,7 +117,13 @@ impl<'a> Field<'a> {
     pub(crate) fn plain_cloner(&self) -> Result<Box<dyn Contender + 'a>> {
         let settings = self.settings;
         let snapshot = Some(settings.template.warm(&settings.machine, self.build)?);
-        Ok(Box::new(Keiki { settings, snapshot }))
+        Ok(Box::new(Keiki::new(settings, snapshot)))
+    }
+
+    /// keiki, whose clones have this `network`.
+    pub(crate) fn cloner_with(&self, network: Network) -> Box<dyn Contender + 'a> {
+        let plain = Keiki::new(self.settings, self.snapshot.clone());
+        Box::new(Keiki { network, ..plain })
     }
 
     /// Takes `runs` rounds of samples, after one that is thrown away because it fills the caches.

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::contenders::{FIRECRACKER, VIRTIOFSD};
+use crate::contenders::{FIRECRACKER, VIRTIOFSD, VSOCK};
 use crate::density::GROWTH;
 use crate::error::Context;
 use crate::sample::{Counts, Measure, Sample};
@@ -21,8 +21,8 @@ use crate::statistics::{Estimate, Sorted};
 /// The version of `samples.json` and `samples.csv`.
 const FORMAT_VERSION: u32 = 1;
 
-/// The peers that the others are compared with. No measure has both.
-const BASES: [&str; 2] = [FIRECRACKER, VIRTIOFSD];
+/// The peers that the others are compared with. No measure has two.
+const BASES: [&str; 3] = [FIRECRACKER, VIRTIOFSD, VSOCK];
 
 /// The results of a run.
 pub struct Report {

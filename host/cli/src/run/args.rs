@@ -11,12 +11,12 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
 use keiki_sandbox::{Job, Language, MAX_VCPUS, Machine, Options, Program, Template};
 
-use super::files::Files;
 use super::ports::Publish;
 use super::script::{self, Neighbours};
 use super::source::Workspace;
 use super::{env_file, keep, workspace};
-use crate::{terminal, units};
+use crate::carried::Files;
+use crate::{network, terminal, units};
 
 #[derive(clap::Args)]
 #[command(
@@ -132,6 +132,8 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     workspace: workspace::Args,
+    #[command(flatten)]
+    pub(super) network: network::Args,
     #[command(flatten)]
     pub(super) keep: keep::Args,
 }

@@ -4,9 +4,9 @@ mod args;
 mod artifacts;
 mod console;
 mod env_file;
-mod files;
 mod keep;
 mod output;
+mod policy_file;
 mod ports;
 mod relay;
 mod report;
@@ -15,6 +15,7 @@ mod source;
 mod workspace;
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use keiki_emulator::{Choice, Placement, choose};
@@ -23,14 +24,19 @@ use keiki_sandbox::{Error, Home, Job, Options, Program, Reason, Sandbox, Snapsho
 pub(crate) use self::args::Args;
 use self::artifacts::Artifacts;
 use self::console::Console;
-use self::files::Files;
+use self::policy_file::PolicyFile;
 use self::ports::Ports;
 use self::relay::Running;
 use self::report::Report;
 use self::source::Source;
+use crate::carried::Files;
 use crate::host::{self, Needs};
+use crate::network::Values;
 use crate::notice;
 use crate::signals::Signals;
+
+/// How long what a job sent just before it ended may take to leave.
+const SETTLE_TIME: Duration = Duration::from_secs(10);
 
 pub(crate) fn main(args: &Args, choice: Choice, signals: &mut Signals) -> Result<u8> {
     let mut report = Report::new(args.json);
@@ -61,6 +67,23 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     let (mut job, neighbours) = args.job(&mut files, &workspace)?;
     let directory = workspace.directory.as_deref();
     let mut writable = args.keep.prepare(&home, directory, workspace.mode)?;
+    if let Some(directory) = directory.filter(|_| workspace.mode == WorkspaceMode::WriteThrough) {
+        policy_file::check_out_of_reach(&args.network, directory)?;
+    }
+    let text = args
+        .network
+        .policy
+        .as_ref()
+        .map(|it| files.read(it))
+        .transpose()?;
+    let values = Values(job.env.iter().cloned().collect());
+    let policy = args
+        .network
+        .policy(text.as_deref(), source.policy(), &values)?;
+    let (outside, log_directory);
+    outside = args.network.reaches_out(&policy);
+    (options.network, log_directory) = args.network.network(policy)?;
+    writable.extend(log_directory);
     report.artifacts = Artifacts::new(args.keep.artifacts.as_deref())?;
     let (ports, placement) = (Ports::bind(&args.publish)?, choose(choice)?);
     report.host = Some(host::name(&placement));
@@ -84,6 +107,7 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
         stdin: job.stdin && !args.detach,
         is_raw: args.tty && !args.detach,
         listeners: ports.listeners(),
+        outside,
         ..Needs::new(&home, &machine)
     };
     if let Some(status) = host::delegate(&placement, needs, signals)? {
@@ -108,9 +132,23 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
         args.keep.save(&home, &mut sandbox, false)?;
         return Ok(writeln!(std::io::stdout(), "{id}").map(|()| 0)?);
     }
-    let outcome = begin(&mut sandbox, &job, args.attach, Some(&ports))
-        .and_then(|running| relay::relay(&mut sandbox, running, signals, report))
-        .inspect_err(|_| args.keep.tell_of_loss())?;
+    let policy_file = PolicyFile::follow(&args.network, text, values);
+    let outcome = begin(&mut sandbox, &job, args.attach, Some(&ports)).and_then(|running| {
+        relay::relay(
+            &mut sandbox,
+            Running {
+                policy_file,
+                ..running
+            },
+            signals,
+            report,
+        )
+    });
+    if outcome.is_ok() && signals.status().is_none() {
+        sandbox.settle_network(SETTLE_TIME);
+    }
+    report.denied = sandbox.take_denials();
+    let outcome = outcome.inspect_err(|_| args.keep.tell_of_loss())?;
     ports.finish();
     if !args.json {
         report.print(&outcome, signals)?;
@@ -171,6 +209,7 @@ fn begin<'a>(
         has_input: job.stdin,
         has_terminal,
         ports,
+        policy_file: None,
     })
 }
 

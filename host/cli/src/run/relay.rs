@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use signal_hook::consts::{SIGHUP, SIGKILL, SIGPIPE};
 
+use super::policy_file::PolicyFile;
 use super::ports::Ports;
 use super::report::Report;
 use crate::signals::Signals;
@@ -22,6 +23,7 @@ pub(super) struct Running<'a> {
     pub(super) has_input: bool,
     pub(super) has_terminal: bool,
     pub(super) ports: Option<&'a Ports>,
+    pub(super) policy_file: Option<PolicyFile<'a>>,
 }
 
 pub(super) fn relay(
@@ -34,6 +36,7 @@ pub(super) fn relay(
         id,
         has_terminal,
         ports,
+        mut policy_file,
         ..
     } = job;
     let (stdin, mut input_is_open) = (io::stdin(), job.has_input);
@@ -52,7 +55,8 @@ pub(super) fn relay(
                 .map(AsFd::as_fd)
                 .chain(ports.into_iter().flat_map(Ports::descriptors)),
         );
-        match sandbox.next_event(None, &others)? {
+        policy_file.iter_mut().for_each(|it| it.look(sandbox));
+        match sandbox.next_event(policy_file.as_ref().map(|it| it.next_look), &others)? {
             Some(Event::Finished(_, mut outcome)) => {
                 if reader_has_gone {
                     outcome.status = 128 + SIGPIPE as u8;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, ResultReader, Stream};
+use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, ResultReader, Stream, egress};
 use serde_json::{Value, json};
 
 use super::artifacts::Artifacts;
@@ -21,6 +21,7 @@ pub(super) struct Report {
     pub(super) host: Option<&'static str>,
     pub(super) kept: Kept,
     pub(super) artifacts: Artifacts,
+    pub(super) denied: Vec<egress::Event>,
     reader: ResultReader,
     raised: Option<CellResult>,
     began: Instant,
@@ -39,6 +40,7 @@ impl Report {
             kept: Kept::default(),
             artifacts: Artifacts::default(),
             reader: ResultReader::default(),
+            denied: Vec::new(),
             raised: None,
             began: Instant::now(),
             loaded: None,
@@ -160,6 +162,7 @@ impl Report {
             "results_truncated": self.results.truncated,
             "artifacts": Value::from_iter(self.artifacts.saved.iter().map(|it| it.to_string_lossy())),
             "masked": self.kept.masked_json(),
+            "denied": self.denied,
             "changes": self.kept.changes_json(),
             "timings": {
                 "load_ms": self.loaded.map(|loaded| milliseconds(loaded - self.began)),

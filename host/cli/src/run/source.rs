@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use keiki_sandbox::egress::Policy;
 use keiki_sandbox::{
     Description, Foundation, Home, Machine, Options, Snapshot, Template, WorkspaceMode,
 };
@@ -61,6 +62,13 @@ impl<'a> Source<'a> {
             mode: with_directory.map_or(options.workspace_mode, |it| it.workspace_mode),
             path: path.unwrap_or(Path::new("/workspace")).into(),
             has_mounts: !options.mounts.is_empty() || saved.is_some_and(|it| !it.mounts.is_empty()),
+        }
+    }
+
+    pub(super) fn policy(&self) -> Option<&Policy> {
+        match self {
+            Self::Template(_) | Self::Image(_) => None,
+            Self::Snapshot(_, description) => Some(&description.policy),
         }
     }
 

@@ -8,7 +8,7 @@ use clap::{ArgGroup, value_parser};
 use keiki_sandbox::recipe::{Base, Language, ReadOptions, Ready, Start};
 use keiki_sandbox::{MAX_VCPUS, Recipe, Template};
 
-use crate::units;
+use crate::{network, units};
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("source").requires("name"))]
@@ -121,6 +121,9 @@ pub(crate) struct Args {
         help_heading = "Machine"
     )]
     kernel_args: Option<String>,
+
+    #[command(flatten)]
+    pub(super) network: network::Args,
 }
 
 impl Args {

@@ -11,11 +11,12 @@ use keiki_emulator::{Choice, choose};
 use keiki_sandbox::recipe::Base;
 use keiki_sandbox::{Build, Cache, Foundation, Home, Recipe, Template};
 
+use crate::carried::Files;
 use crate::host::{self, Needs};
 use crate::signals::Signals;
-use crate::{notice, progress, units};
+use crate::{network, notice, progress, units};
 
-/// Carries a foundation into the emulated host, which has no network and reads files slowly.
+/// Carries a foundation into the emulated host, which reaches no registry and reads files slowly.
 const FOUNDATION_VARIABLE: &str = "KEIKI_CARRIED_FOUNDATION";
 
 #[derive(Subcommand)]
@@ -54,7 +55,15 @@ pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Resu
     match command {
         Command::Build(args) => {
             let caches = [args.pull, args.no_cache].map(cache);
-            return build(&home, args.name(), &args.recipe()?, caches, choice, signals);
+            return build(
+                &home,
+                args.name(),
+                &args.recipe()?,
+                caches,
+                &args.network,
+                choice,
+                signals,
+            );
         }
         Command::List => list(&home)?,
         Command::Push { name, reference } => {
@@ -69,6 +78,7 @@ pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Resu
                 name,
                 &recipe,
                 [Cache::Refresh, Cache::Use],
+                &network::Args::default(),
                 choice,
                 signals,
             );
@@ -116,17 +126,29 @@ fn build(
     name: &str,
     recipe: &Recipe,
     [of_base, of_steps]: [Cache; 2],
+    access: &network::Args,
     choice: Choice,
     signals: &Signals,
 ) -> Result<u8> {
     Template::check_name(name).and_then(|()| Foundation::check(recipe))?;
+    let mut files = Files::default();
+    let text = access
+        .policy
+        .as_ref()
+        .map(|it| files.read(it))
+        .transpose()?;
+    let policy = access.policy(text.as_deref(), None, &Default::default())?;
+    let (outside, (network, log_directory)) =
+        (access.reaches_out(&policy), access.network(policy)?);
     let (placement, _hold) = (choose(choice)?, home.hold_images()?);
     let (foundation, carried) = fetch_once(signals, |build| {
         Foundation::fetch(home, recipe, of_base, build)
     })?;
     let machine = foundation.machine(recipe);
     let needs = Needs {
-        env: vec![carried],
+        env: [files.into_carried(), vec![carried]].concat(),
+        writable: log_directory.into_iter().collect(),
+        outside,
         ..Needs::new(home, &machine)
     };
     if let Some(status) = host::delegate(&placement, needs, signals)? {
@@ -138,7 +160,7 @@ fn build(
         ));
     }
     progress::watch(signals, |build| {
-        let template = foundation.build(home, name, recipe, of_steps, build)?;
+        let template = foundation.build(home, name, recipe, of_steps, &network, build)?;
         template.warm(&machine, build)?;
         template.store()
     })?;

@@ -36,6 +36,8 @@ pub struct Launch {
     pub writable: Vec<OsString>,
     /// Where the outer process listens.
     pub listeners: Vec<SocketAddr>,
+    /// The outer process does [errands](crate::errands).
+    pub errands: bool,
     /// The program has the outer process's standard input, and not /dev/null.
     pub stdin: bool,
     /// The terminals, as they are at the start.

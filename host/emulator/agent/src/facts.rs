@@ -20,6 +20,8 @@ pub enum Fact<'a> {
     Terminal(&'a str),
     /// The agent's descriptor for the listener of this index, and the socket's inode.
     Listener(usize),
+    /// The address and the port to which [errands](crate::errands) go.
+    Errands,
 }
 
 impl Fact<'_> {
@@ -41,6 +43,7 @@ impl Fact<'_> {
         Path::new(DIRECTORY).join(match self {
             Self::Terminal(pipe) => format!("terminal-{pipe}"),
             Self::Listener(index) => format!("listener-{index}"),
+            Self::Errands => "errands".into(),
         })
     }
 }

@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 pub mod control;
+pub mod errands;
 pub mod facts;
 pub mod relay;
 pub mod tunnel;
@@ -38,7 +39,7 @@ pub enum Port {
     Stdout,
     /// Relays standard error.
     Stderr,
-    /// Carries the [`tunnel`]. It exists only if there are listeners.
+    /// Carries the [`tunnel`]. It exists only if there are listeners or errands.
     Tunnel,
 }
 

@@ -5,6 +5,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -15,9 +16,9 @@ use keiki_emulator_agent::tunnel::{BACKLOG, Tunnel};
 
 use crate::machine::open_port;
 
-/// Listens in place of each of `outer`, and starts carrying their connections.
-pub(crate) fn start(outer: &[SocketAddr]) -> Result<Vec<TcpListener>> {
-    if outer.is_empty() {
+/// Listens in place of each of `outer`, and for `errands`, and starts carrying their connections.
+pub(crate) fn start(outer: &[SocketAddr], errands: bool) -> Result<Vec<TcpListener>> {
+    if outer.is_empty() && !errands {
         return Ok(Vec::new());
     }
     let listeners = (outer.iter().enumerate())
@@ -28,9 +29,13 @@ pub(crate) fn start(outer: &[SocketAddr]) -> Result<Vec<TcpListener>> {
     let destinations = listeners.iter().map(TcpListener::local_addr);
     let tunnel = Tunnel::new(
         open_port(Port::Tunnel)?.into(),
-        Vec::new(),
+        errands
+            .then(listen_for_errands)
+            .into_iter()
+            .collect::<Result<_>>()?,
         destinations.collect::<Result<_, _>>()?,
-    )?;
+    )?
+    .inner();
     thread::spawn(move || {
         let outcome = tunnel.run(Duration::MAX);
         if let Err(error) = outcome.context("cannot carry connections") {
@@ -38,6 +43,12 @@ pub(crate) fn start(outer: &[SocketAddr]) -> Result<Vec<TcpListener>> {
         }
     });
     Ok(listeners)
+}
+
+fn listen_for_errands() -> Result<Arc<TcpListener>> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    Fact::Errands.publish((Ipv4Addr::LOCALHOST, listener.local_addr()?.port()))?;
+    Ok(listener.into())
 }
 
 /// Keeps as much of the address as loopback allows, for a program that tells its user where it is.

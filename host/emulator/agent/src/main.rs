@@ -49,7 +49,7 @@ fn run(port: &File) -> Result<Report> {
     filesystem::enter_outer_tree(&launch.writable)?;
 
     let (mut command, pipes) = Program::prepare(&launch)?;
-    let listeners = listeners::start(&launch.listeners)?;
+    let listeners = listeners::start(&launch.listeners, launch.errands)?;
     let spawned = command.spawn();
     // It holds the program's ends of the pipes.
     drop(command);

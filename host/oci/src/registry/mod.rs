@@ -7,7 +7,7 @@ mod auth;
 mod credentials;
 mod download;
 mod http;
-mod resolver;
+pub(crate) mod resolver;
 mod retry;
 mod route;
 mod url;

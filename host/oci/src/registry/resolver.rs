@@ -6,7 +6,7 @@
 #![expect(unsafe_code, reason = "glibc has no safe interface for this")]
 
 /// Has this process look up hosts only in `/etc/hosts` and DNS, if it is static.
-pub(super) fn use_built_in_lookups() {
+pub fn use_built_in_lookups() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     {
         use std::ffi::{c_char, c_int};

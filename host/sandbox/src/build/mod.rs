@@ -1,7 +1,7 @@
 //! Building a template from a recipe.
 //!
 //! There are two halves, since a host may have the network in one place and KVM in another.
-//! Fetching the [`Foundation`] runs no guest, and building on it reaches no network.
+//! Fetching the [`Foundation`] runs no guest, and building on it reaches only what a policy admits.
 
 mod foundation;
 mod kernel;
@@ -15,7 +15,7 @@ use keiki_toolchain::fingerprint;
 pub use self::foundation::Foundation;
 use crate::root::Root;
 use crate::template::{FORMAT_VERSION, Manifest, Traits};
-use crate::{Build, Home, Language, Result, Template};
+use crate::{Build, Home, Language, Network, Result, Template};
 
 /// Whether a build believes what earlier ones have found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,25 +28,28 @@ pub enum Cache {
 }
 
 impl Template {
-    /// Builds all that is not cached. Only a recipe with steps needs KVM for that.
+    /// Builds all that is not cached. Only a recipe with steps needs KVM for that. They have no
+    /// network, which [`Foundation::build`] can give them.
     ///
     /// The template can be [warmed](Self::warm) to see that it works before it is
     /// [stored](Self::store).
     pub fn build(home: &Home, name: &str, recipe: &Recipe, build: &Build<'_>) -> Result<Self> {
         Self::check_name(name)?;
         let foundation = Foundation::fetch(home, recipe, Cache::Use, build)?;
-        foundation.build(home, name, recipe, Cache::Use, build)
+        foundation.build(home, name, recipe, Cache::Use, &Network::default(), build)
     }
 }
 
 impl Foundation {
-    /// Runs the steps of the `recipe` that this was fetched for, each in a machine of its own.
+    /// Runs the steps of the `recipe` that this was fetched for, each in a machine of its own
+    /// that has this `network`.
     pub fn build(
         &self,
         home: &Home,
         name: &str,
         recipe: &Recipe,
         cache: Cache,
+        network: &Network,
         build: &Build<'_>,
     ) -> Result<Template> {
         Template::check_name(name)?;
@@ -78,7 +81,9 @@ impl Foundation {
                 plan.steps.len(),
                 step.title
             ));
-            layers.extend(steps::perform(&template, &image, step, cache, build)?);
+            layers.extend(steps::perform(
+                &template, &image, step, cache, network, build,
+            )?);
             image = home.images().compose(&layers, build)?;
             template.manifest.root.image = image.id().clone();
         }
@@ -93,7 +98,14 @@ impl Foundation {
         let name = fingerprint([&*format!("{:?}", (&self.layers, &self.settings))]);
         let mut recipe = Recipe::new(Base::Scratch);
         recipe.language = Some(keiki_recipe::Language::None);
-        self.build(home, &format!("image-{name}"), &recipe, Cache::Use, build)
+        self.build(
+            home,
+            &format!("image-{name}"),
+            &recipe,
+            Cache::Use,
+            &Network::default(),
+            build,
+        )
     }
 }
 

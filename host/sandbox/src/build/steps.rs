@@ -10,7 +10,7 @@ use keiki_rootfs::{Image, Kind, LayerId};
 
 use super::Cache;
 use super::foundation::remember_layer;
-use crate::{Build, Error, Result, Sandbox, Template};
+use crate::{Build, Error, Network, Result, Sandbox, Template};
 
 /// What one step may write. The disk is sparse.
 const DISK_BYTES: u64 = 64 << 30;
@@ -22,6 +22,7 @@ pub(super) fn perform(
     image: &Image,
     step: &Step,
     cache: Cache,
+    network: &Network,
     build: &Build<'_>,
 ) -> Result<Option<LayerId>> {
     let store = template.home.images();
@@ -58,6 +59,8 @@ pub(super) fn perform(
                 workdir,
             } => {
                 files.make_directory(workdir)?;
+                sandbox.set_network(network)?;
+                sandbox.offer_network(&Default::default())?;
                 run(&mut sandbox, argv, env, user, workdir, build)?;
             }
             Action::Directory { path, owner } => files.owner(owner).make_directory(path)?,
@@ -94,6 +97,8 @@ fn run(
         ..Default::default()
     };
     let id = sandbox.next_id();
-    sandbox.submit(id, &keiki_protocol::Request::Exec(id, exec), None, None)?;
+    let mut request = keiki_protocol::Request::Exec(id, exec);
+    sandbox.add_stand_ins(&mut request)?;
+    sandbox.submit(id, &request, None, None)?;
     sandbox.await_success(id, "the command", build)
 }

@@ -5,15 +5,15 @@
 //! each may send only what the other end has promised to hold, and a stalled one delays no other.
 //!
 //! Both ends run this same loop. An end opens a connection for each that its listeners accept, and
-//! the other connects it to the destination of the same index. Only the outer end has listeners;
-//! if both had, each would need its own range of ids.
+//! the other connects it to the destination of the same index. The inner end's only listener
+//! is that for errands.
 
 mod connection;
 mod wire;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,6 +26,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use self::connection::Connection;
 use self::wire::{Frame, Id, Wire};
+use crate::errands::Outside;
 
 /// The most connections that are carried at once. Others wait in their listener's queue.
 pub const MAX_CONNECTIONS: usize = 1024;
@@ -38,7 +39,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 const EVENTS_AT_ONCE: usize = 256;
 
-/// The sources of events other than connections, whose ids count up from zero.
+/// The sources of events other than connections, whose ids count up from zero and from this.
+const FIRST_INNER_ID: u64 = 1 << 62;
 const PORT: u64 = u64::MAX;
 const LISTENER: u64 = PORT - 1;
 const FINISH: u64 = PORT - 2;
@@ -49,6 +51,7 @@ pub struct Tunnel {
     wire: Wire,
     listeners: Vec<Arc<TcpListener>>,
     destinations: Vec<SocketAddr>,
+    outside: Option<Outside>,
     /// A listener's queue may hold a connection.
     accept_due: bool,
     next_id: u64,
@@ -91,12 +94,27 @@ impl Tunnel {
             wire: Wire::new(port),
             listeners,
             destinations,
+            outside: None,
             accept_due: false,
             next_id: 0,
             connections: HashMap::new(),
             open_there: HashSet::new(),
             finisher: Finisher(Arc::new(finish)),
         })
+    }
+
+    /// Makes this the inner end, whose connections have ids of their own.
+    #[must_use]
+    pub fn inner(mut self) -> Self {
+        self.next_id = FIRST_INNER_ID;
+        self
+    }
+
+    /// Has `outside` serve the connections that the other end opens.
+    #[must_use]
+    pub fn with_errands(mut self, outside: Option<Outside>) -> Self {
+        self.outside = outside;
+        self
     }
 
     /// A handle for another thread.
@@ -198,8 +216,13 @@ impl Tunnel {
     fn obey(&mut self, id: Id, frame: Frame, bytes: &[u8]) {
         match frame {
             Frame::Open(index) => {
-                let destination = self.destinations.get(index);
-                let socket = destination.and_then(|address| start_connecting(address).ok());
+                let socket = match self.outside {
+                    Some(outside) => start_errand(outside).ok(),
+                    None => self
+                        .destinations
+                        .get(index)
+                        .and_then(|it| start_connecting(it).ok()),
+                };
                 if socket.is_none_or(|socket| self.adopt(id, socket).is_err()) {
                     self.wire.send(id, Frame::Closed);
                 }
@@ -239,6 +262,18 @@ fn watch(epoll: &OwnedFd, fd: impl AsFd, token: u64) -> io::Result<()> {
     rustix::io::ioctl_fionbio(&fd, true)?;
     let edges = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
     Ok(epoll::add(epoll, fd, EventData::new_u64(token), edges)?)
+}
+
+/// A pair of TCP sockets carries a reset, as a Unix pair would not. Nobody else gets to use it.
+fn start_errand(outside: Outside) -> io::Result<TcpStream> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let near = TcpStream::connect(listener.local_addr()?)?;
+    let (far, caller) = listener.accept()?;
+    if caller != near.local_addr()? {
+        return Err(io::ErrorKind::AddrInUse.into());
+    }
+    std::thread::Builder::new().spawn(move || outside.serve(&far))?;
+    Ok(near)
 }
 
 /// A blocking connect would hold up every connection when one listener's queue is full.

@@ -1,7 +1,7 @@
 //! virtio-vsock (virtio 1.2, section 5.10): streams between a guest's ports and host sockets.
 //!
-//! A sandbox's owner opens every connection, by handing the device one end of a socket pair, so its
-//! monitor never creates a socket. Other machines have an [`Exchange`] of Unix sockets.
+//! A sandbox's owner hands the device one end of a socket pair for every connection, of its own or
+//! at the `switchboard`, so its monitor never creates a socket. Other machines have an [`Exchange`] of Unix sockets.
 //!
 //! One connection can be *kept*: a snapshot saves its ports and credit,
 //! and each copy carries on with a socket of its own and no handshake. A copy resets the others.
@@ -12,6 +12,7 @@ mod connection;
 mod credit;
 mod exchange;
 mod packet;
+mod switchboard;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -30,6 +31,8 @@ use self::connection::{Connection, Progress};
 pub use self::exchange::Exchange;
 use self::exchange::Lobby;
 use self::packet::{GUEST_CID, HEADER_BYTES, Header, Ports, STREAM, op};
+pub use self::switchboard::SWITCHBOARD_PORT;
+use self::switchboard::Switchboard;
 use super::buffers::Buffers;
 use super::{Device, Queue, Violation, Work};
 use crate::devices::meter::Meter;
@@ -41,13 +44,14 @@ const MAX_CONNECTIONS: usize = 1024;
 /// Resets pile up only when the guest takes no packets, and beyond this they are dropped.
 const MAX_PENDING_RESETS: usize = 2 * MAX_CONNECTIONS;
 const FIRST_HOST_PORT: u32 = 1 << 30;
-/// The event data of the timer and the lobby. That of a socket is the key of its ports.
+/// The event data of the timer, the lobby and the switchboard. That of a socket is the key of its ports.
 const TIMER: u64 = Ports {
     host: Ports::ANY,
     guest: 0,
 }
 .key();
 const LOBBY: u64 = TIMER + 1;
+const SWITCHBOARD: u64 = TIMER + 2;
 const NO_TIME: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 0,
@@ -73,6 +77,7 @@ pub(crate) struct Vsock {
     /// The socket for the connection that a snapshot kept.
     heir: Option<OwnedFd>,
     lobby: Option<Lobby>,
+    switchboard: Option<Switchboard>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -101,6 +106,7 @@ impl Vsock {
             guest_has_spoken: false,
             heir,
             lobby: None,
+            switchboard: None,
         })
     }
 
@@ -121,6 +127,20 @@ impl Vsock {
         })
     }
 
+    /// Has the guest's connections to [`SWITCHBOARD_PORT`] ask for their sockets on `socket`.
+    pub(crate) fn with_switchboard(mut self, socket: Option<OwnedFd>) -> io::Result<Self> {
+        if let Some(socket) = socket {
+            epoll::add(
+                &self.events,
+                &socket,
+                EventData::new_u64(SWITCHBOARD),
+                Connection::INTEREST,
+            )?;
+            self.switchboard = Some(Switchboard::new(socket));
+        }
+        Ok(self)
+    }
+
     /// Connects `socket` to a `port` of the guest. If the guest refuses, the socket is closed.
     pub(crate) fn connect(&mut self, port: u32, socket: OwnedFd, keep: bool) -> io::Result<()> {
         let ports = loop {
@@ -136,6 +156,7 @@ impl Vsock {
     /// Drops every connection. `heir` takes over the one that the next state to be restored kept.
     pub(crate) fn expect_rollback(&mut self, heir: OwnedFd) {
         self.connections.clear();
+        self.switchboard.iter_mut().for_each(Switchboard::clear);
         self.heir = Some(heir);
     }
 
@@ -165,6 +186,26 @@ impl Vsock {
         for (port, socket) in self.lobby.as_mut().map(Lobby::callers).unwrap_or_default() {
             // If there is no room, the caller finds its socket closed.
             let _ = self.connect(port, socket, false);
+        }
+    }
+
+    fn connect_to_owner(&mut self) {
+        for (progress, socket) in self
+            .switchboard
+            .as_mut()
+            .map(Switchboard::settle)
+            .unwrap_or_default()
+        {
+            let ports = progress.ports;
+            if socket.is_none_or(|it| self.add(it, progress, false).is_err()) {
+                self.refuse(ports);
+            }
+        }
+    }
+
+    fn refuse(&mut self, ports: Ports) {
+        if self.resets.len() < MAX_PENDING_RESETS {
+            self.resets.push_back(ports);
         }
     }
 
@@ -210,8 +251,13 @@ impl Vsock {
                 Some(connection) => connection.on_packet(&header, packet).map(|()| true)?,
                 None => header.op == op::REQUEST && self.accept(ports, &header),
             };
-        if !is_taken && header.op != op::RESET && self.resets.len() < MAX_PENDING_RESETS {
-            self.resets.push_back(ports);
+        if !is_taken {
+            self.switchboard
+                .iter_mut()
+                .for_each(|it| it.withdraw(ports));
+            if header.op != op::RESET {
+                self.refuse(ports);
+            }
         }
         Ok(())
     }
@@ -219,6 +265,10 @@ impl Vsock {
     /// Connects the guest to whoever listens for that port on the host, if anybody does.
     fn accept(&mut self, ports: Ports, request: &Header) -> bool {
         let has_room = self.connections.len() < MAX_CONNECTIONS && ports.host != Ports::ANY;
+        if let Some(switchboard) = &mut self.switchboard {
+            return ports.host == SWITCHBOARD_PORT
+                && switchboard.hold(Progress::accepted(ports, request));
+        }
         let lobby = self.lobby.as_ref().filter(|_| has_room);
         let socket = lobby.and_then(|lobby| lobby.exchange.dial(ports.host).ok());
         socket.is_some_and(|it| {
@@ -286,6 +336,7 @@ impl Device for Vsock {
             from_guest.complete(chain, 0)?;
         }
         self.poll_host();
+        self.connect_to_owner();
         if self.guest_has_spoken {
             self.give_to_guest(to_guest, meter)?;
         }
@@ -312,6 +363,7 @@ impl Device for Vsock {
     /// A driver resets the device as it starts, so connections that are waiting for one stay.
     fn reset(&mut self) {
         self.connections.retain(|_, connection| connection.is_new());
+        self.switchboard.iter_mut().for_each(Switchboard::clear);
         self.resets.clear();
     }
 
@@ -322,13 +374,14 @@ impl Device for Vsock {
             kept: kept.map(|connection| connection.progress.clone()),
             resets: (self.resets.iter().copied())
                 .chain(others.map(|connection| connection.progress.ports))
+                .chain(self.switchboard.iter().flat_map(Switchboard::waiting))
                 .collect(),
             next_port: self.next_port,
         })
     }
 
     fn restore(&mut self, state: VsockState) -> Result<()> {
-        if state.resets.len() > MAX_PENDING_RESETS + MAX_CONNECTIONS {
+        if state.resets.len() > MAX_PENDING_RESETS + 2 * MAX_CONNECTIONS {
             return Err(Error::InvalidState("too many vsock connections".into()));
         }
         if !state.kept.iter().all(Progress::is_sound) {

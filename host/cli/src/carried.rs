@@ -1,4 +1,4 @@
-//! The files that `keiki run` reads.
+//! The files that a command's options name.
 //!
 //! The emulated host sees this machine's files but not its pipes or descriptors, such as a shell's
 //! `<(...)`. What is read from those is carried into it in the environment.
@@ -19,14 +19,14 @@ const MAX_FILE_BYTES: u64 = 32 << 20;
 const PIECE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub(super) struct Files {
+pub(crate) struct Files {
     /// How many have been read.
     count: usize,
     carried: Vec<(OsString, OsString)>,
 }
 
 impl Files {
-    pub(super) fn read(&mut self, path: &Path) -> Result<Vec<u8>> {
+    pub(crate) fn read(&mut self, path: &Path) -> Result<Vec<u8>> {
         self.count += 1;
         let count = self.count;
         let name = |piece: usize| OsString::from(format!("KEIKI_CARRIED_{count}_{piece}"));
@@ -63,7 +63,7 @@ impl Files {
     }
 
     /// The variables that carry what the emulated host cannot read for itself.
-    pub(super) fn into_carried(self) -> Vec<(OsString, OsString)> {
+    pub(crate) fn into_carried(self) -> Vec<(OsString, OsString)> {
         self.carried
     }
 }
