@@ -14,6 +14,8 @@ PROGRAMS := keiki keiki-launcher keiki-vmm keiki-jailer
 # Set here so that no setting of Cargo's can put the programs elsewhere.
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 BUILT := $(CARGO_TARGET_DIR)/x86_64-unknown-linux-gnu/release
+# The tests on real guests run the programs as they are shipped.
+TESTED := KEIKI_TESTED_PROGRAM="$(BUILT)/keiki" KEIKI_LAUNCHER="$(BUILT)/keiki-launcher"
 # Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
@@ -35,13 +37,13 @@ demo: all
 # Asks for the tests' packages first, so that sudo is needed once, at the start.
 test: test-tools all lint
 	@scripts/conformance-tools.sh
-	@scripts/test.sh
+	@$(TESTED) scripts/test.sh
 
 lint: test-tools
 	@scripts/lint.sh
 
 soak: all
-	KEIKI_SOAK_CYCLES=5000 KEIKI_LAUNCHER="$(BUILT)/keiki-launcher" cargo test --locked --test soak
+	KEIKI_SOAK_CYCLES=5000 $(TESTED) cargo test --locked --test soak
 
 fuzz:
 	@scripts/prepare-host.sh test
@@ -53,7 +55,7 @@ test-tools:
 	@scripts/python-tools.sh
 
 test-heavy: test-tools all
-	cargo test --workspace --locked --test guests -- --ignored heavy::
+	$(TESTED) cargo test --workspace --locked --test guests -- --ignored heavy::
 
 test-hosts:
 	@scripts/prepare-host.sh hosts

@@ -33,13 +33,13 @@ fn samples(output: &tempfile::TempDir) -> Value {
 fn every_suite_reports_its_measures() {
     let output = tempfile::tempdir().unwrap();
     let (status, table, stderr) = run(&mut bench(
-        "boot clone exec density fork --runs 1 --concurrency 1 --clones 3",
+        "boot clone exec density fork egress --runs 1 --concurrency 1 --clones 3",
         &output,
     ));
     assert_eq!(status, Some(0), "{stderr}");
     let json = samples(&output);
     let summary = json["summary"].as_array().unwrap();
-    assert_eq!(summary.len(), 21, "{table}");
+    assert_eq!(summary.len(), 27, "{table}");
     for series in summary {
         assert!(
             table.contains(series["measure"].as_str().unwrap())

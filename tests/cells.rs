@@ -110,10 +110,13 @@ fn a_timeout_keeps_the_state_and_a_crash_is_reported() {
         (outcome.reason, outcome.interpreter_ended),
         (Reason::Timeout, true)
     );
-    // Its time does not run while pandas is imported again.
+    // Its time does not run while the new interpreter starts, which here takes longer than that.
+    let slow_start =
+        "echo 'import time; time.sleep(11)' > $(python3 -m site --user-site)/usercustomize.py";
+    sh(&mut sandbox, slow_start);
     assert_eq!(
         sandbox
-            .run(&timed("'kept' in dir()", 2))
+            .run(&timed("'kept' in dir()", 10))
             .unwrap()
             .value()
             .unwrap(),

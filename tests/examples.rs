@@ -4,8 +4,6 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use libtest_mimic::Trial;
-
 use crate::fixture::{self, own_home, repository};
 use crate::program::{KEIKI, summary};
 
@@ -13,21 +11,6 @@ crate::tests![
     a_csv_and_a_workbook_become_a_chart,
     a_repository_in_an_image_is_mended_by_a_patch_that_passes_in_a_fresh_sandbox,
 ];
-
-/// Those that only `make test-heavy` runs.
-pub(crate) fn heavy() -> Vec<Trial> {
-    let test = || {
-        chromium_photographs_a_page_that_its_guest_serves();
-        Ok(())
-    };
-    vec![
-        Trial::test(
-            "heavy::chromium_photographs_a_page_that_its_guest_serves",
-            test,
-        )
-        .with_ignored_flag(true),
-    ]
-}
 
 /// Returns its output and errors. It writes beneath `result`.
 fn run(example: &str, home: &Path, result: &Path) -> (String, String) {
@@ -81,7 +64,7 @@ fn a_repository_in_an_image_is_mended_by_a_patch_that_passes_in_a_fresh_sandbox(
     assert!(patch.contains("+        total += int"), "{patch}");
 }
 
-fn chromium_photographs_a_page_that_its_guest_serves() {
+pub(crate) fn chromium_photographs_a_page_that_its_guest_serves() {
     let (home, _) = own_home();
     let (page, _) = run("browser", home.path(), &home.path().join("out"));
     assert!(page.contains("The script says 42."), "{page}");

@@ -246,6 +246,8 @@ fn an_ordinary_users_monitors_are_jailed() {
     } else {
         geteuid().as_raw()
     };
+    // It is in one directory with this program.
+    let keiki = Path::new(env!("CARGO_BIN_EXE_keiki"));
     let as_a_user = |program: &Path| {
         let mut command = Command::new(program);
         if geteuid().is_root() {
@@ -253,7 +255,8 @@ fn an_ordinary_users_monitors_are_jailed() {
             (command
                 .args(["--mount", "sh", "-c", AS_A_USER, "sh"])
                 .arg(program))
-            .env("PROGRAMS", Path::new(KEIKI).parent().unwrap())
+            .env("PROGRAMS", keiki.parent().unwrap())
+            .env_remove("KEIKI_LAUNCHER")
             .env("CACHE", home().cache())
             .env("SESSION", &session);
         }
@@ -269,7 +272,7 @@ fn an_ordinary_users_monitors_are_jailed() {
         "{stdout}{stderr}"
     );
 
-    let mut command = as_a_user(KEIKI.as_ref());
+    let mut command = as_a_user(keiki);
     command.args([
         "run",
         "--template",

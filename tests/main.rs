@@ -32,6 +32,7 @@ mod jail;
 mod javascript;
 mod machines;
 mod memory;
+mod network;
 mod patches;
 mod pool;
 mod ports;
@@ -104,6 +105,8 @@ fn trials() -> Vec<Trial> {
         javascript::TESTS,
         machines::TESTS,
         memory::TESTS,
+        network::TESTS,
+        network::tools::TESTS,
         patches::TESTS,
         pool::TESTS,
         ports::TESTS,
@@ -120,5 +123,26 @@ fn trials() -> Vec<Trial> {
             Ok(())
         })
     });
-    (trials.chain(firecracker::trials()).chain(examples::heavy())).collect()
+    (trials.chain(firecracker::trials()).chain(heavy())).collect()
+}
+
+/// Those that only `make test-heavy` runs.
+fn heavy() -> impl Iterator<Item = Trial> {
+    let tests: [(_, fn()); 2] = [
+        (
+            "photograph",
+            examples::chromium_photographs_a_page_that_its_guest_serves,
+        ),
+        (
+            "network",
+            network::tools::chromium_loads_an_admitted_page_without_its_unlisted_script,
+        ),
+    ];
+    tests.into_iter().map(|(name, test)| {
+        let trial = Trial::test(format!("heavy::browser_{name}"), move || {
+            test();
+            Ok(())
+        });
+        trial.with_ignored_flag(true)
+    })
 }

@@ -10,7 +10,11 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::fixture::{repository, warm};
 
-pub(crate) const KEIKI: &str = env!("CARGO_BIN_EXE_keiki");
+/// `make test` names the release build, which is several times quicker under emulation.
+pub(crate) const KEIKI: &str = match option_env!("KEIKI_TESTED_PROGRAM") {
+    Some(path) => path,
+    None => env!("CARGO_BIN_EXE_keiki"),
+};
 
 /// `keiki run`, with the warm snapshot already made.
 pub(crate) fn keiki(args: &[&str]) -> Command {

@@ -26,10 +26,10 @@ mod vcpu;
 mod x86;
 
 #[cfg(feature = "fuzzing")]
-pub use crate::devices::virtio::vsock::SWITCHBOARD_PORT;
 pub use devices::fuzzing;
 pub use devices::virtio::block::{MAX_DISK_BYTES, MIN_DISK_BYTES};
 pub use devices::virtio::fs::WORKSPACE_TAG;
+pub use devices::virtio::vsock::SWITCHBOARD_PORT;
 pub use jail::Gap;
 pub use machine::{MAX_VCPUS, Stop};
 pub use memory::{MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, REPORTING_ORDER};

@@ -177,3 +177,23 @@ fn the_emulated_host_carries_pipes_files_and_the_status() {
         b"from outside"
     );
 }
+
+#[test]
+fn the_emulated_host_reaches_what_is_admitted_on_this_machine() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let server = std::thread::spawn(move || {
+        let mut stream = listener.accept().unwrap().0;
+        stream.write_all(b"from outside\n").unwrap();
+        std::io::read_to_string(stream).unwrap()
+    });
+    let script = format!("exec 3<>/dev/tcp/a.test/{port}; head -n 1 <&3; echo last words >&3");
+    let line = "run --host emulated --allow a.test --add-host a.test:127.0.0.1 -- bash -c";
+    let output = Command::new(KEIKI)
+        .args(line.split(' '))
+        .arg(script)
+        .output()
+        .unwrap();
+    assert_eq!(output.stdout, b"from outside\n", "{output:?}");
+    assert_eq!(server.join().unwrap(), "last words\n");
+}
