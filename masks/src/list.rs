@@ -33,7 +33,7 @@ pub struct Masks {
 
 impl Masks {
     /// The usual homes of secrets: `.env` files, `.npmrc`, `.pypirc`, `.netrc`,
-    /// `.git-credentials`, git's configuration, `.ssh/` and `.aws/`.
+    /// `.git-credentials`, git's configuration, `.ssh/`, `.aws/` and keiki's own keys.
     pub const fn stock() -> Self {
         Self::without_patterns(true)
     }

@@ -2,7 +2,7 @@
 
 use crate::Format;
 
-const HIDDEN: &[&str] = &[".ssh", ".aws"];
+const HIDDEN: &[&str] = &[".ssh", ".aws", ".keiki-keys"];
 const GIT_CONFIGS: &[&str] = &["config", "config.worktree"];
 /// Words that mark a `.env` file as one to copy and fill in.
 const SAMPLES: &[&str] = &["example", "sample", "template", "tmpl", "tpl", "dist"];

@@ -189,7 +189,12 @@ web.urlopen(web.Request('https://{site}/echo', headers={{'x-key': os.environ['TO
         .push(("URL".into(), format!("https://{SECRET}@a.test").into()));
     let refusal = sandbox.run(&careless).unwrap_err().to_string();
 
-    let key = fs::read_to_string(crate::fixture::home().path().join("authority.pem")).unwrap();
+    let key = fs::read_to_string(
+        crate::fixture::home()
+            .path()
+            .join(".keiki-keys/authority.pem"),
+    )
+    .unwrap();
     let needles = [
         SECRET,
         &login(),
@@ -311,11 +316,12 @@ fn an_install_script_gets_no_secret_and_reaches_no_other_host() {
     }
     assert!(!stdout.contains("0123456789abcdef") && !stdout.contains(SECRET));
     assert!(
-        result["denied"][0]["host"] == "b.test" && result["masked"][0]["path"] == ".env",
+        result["denied"][0]["host"] == "b.test" && result["masked"][0]["path"] == "/workspace/.env",
         "{stdout}"
     );
     assert!(
-        stderr.contains("denied b.test") && stderr.contains("masked the secrets in .env"),
+        stderr.contains("denied b.test")
+            && stderr.contains("masked the secrets in /workspace/.env"),
         "{stderr}"
     );
     assert!(registry.heard().contains(&format!("Bearer {SECRET}")));

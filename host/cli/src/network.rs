@@ -13,6 +13,7 @@ use anyhow::{Context, Result, anyhow};
 use keiki_emulator::{Errand, Outside, run_errand};
 use keiki_sandbox::Network;
 use keiki_sandbox::egress::{Direct, Event, Grant, Observer, Policy, Route, Uplink, Verdict};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::notice;
 
@@ -137,10 +138,24 @@ impl Args {
             Some(_) if keiki_emulator::has_outside() => Some(Uplink::from_env(ByErrand)?),
             Some(_) => Some(Uplink::from_env(Direct)?),
         };
+        if uplink.is_some() {
+            make_room_for_connections();
+        }
         let mut network = Network::from(policy);
         (network.uplink, network.observer) = (uplink.map(Arc::new), Some(observer(log)));
         Ok((network, directory))
     }
+}
+
+/// A busy connection has six descriptors, and the usual limit is 1,024.
+fn make_room_for_connections() {
+    const WANTED: u64 = 8192;
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit
+        .current
+        .map(|it| it.max(WANTED).min(limit.maximum.unwrap_or(u64::MAX)));
+    // If this fails, only the connections beyond the old limit do.
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 /// Whether the process outside has said all this already.

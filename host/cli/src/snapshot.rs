@@ -108,6 +108,7 @@ fn object(name: &str, it: &Description) -> Value {
         "name": name,
         "template": it.template,
         "sandbox": it.sandbox,
+        "network": it.policy,
         "saved_at": time(it),
         "cpus": it.machine.cpus,
         "memory_bytes": it.machine.memory_bytes,

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use keiki_protocol::{DIAL_HEADER_BYTES, Dial, DialAnswer};
+use rustix::io::Errno;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -36,8 +37,11 @@ impl From<Objection> for Break {
 }
 
 impl From<io::Error> for Break {
-    fn from(_: io::Error) -> Self {
-        Self::Reset
+    fn from(error: io::Error) -> Self {
+        match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Objection::failed(error).into(),
+            _ => Self::Reset,
+        }
     }
 }
 

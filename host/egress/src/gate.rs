@@ -26,7 +26,7 @@ const SPARE_SOCKETS: u32 = 32;
 /// The different denials that are kept until they are taken. The observer hears of all.
 const MAX_DENIALS: usize = 100;
 /// Connections that carry nothing for so long have delivered what they were given.
-const QUIET_TIME: Duration = Duration::from_millis(200);
+const QUIET_TIME: Duration = Duration::from_millis(500);
 /// A connection ends at once when it is told to, unless the observer holds it up.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
 
@@ -107,7 +107,7 @@ impl Gate {
         loop {
             let bytes = self.0.meter.bytes();
             if self.0.empties_within(QUIET_TIME)
-                || self.0.meter.bytes() == bytes
+                || (self.0.meter.bytes() == bytes && !self.0.meter.is_uploading())
                 || began.elapsed() >= time
             {
                 return;

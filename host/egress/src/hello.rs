@@ -20,8 +20,12 @@ impl Opening {
     /// Reads enough to tell whether it [is TLS](Self::is_tls).
     pub(crate) async fn read(guest: &Socket) -> io::Result<Self> {
         let mut opening = Self(Vec::new());
-        while matches!(*opening.0, [] | [0x14..=0x18]) && opening.extend(guest).await? {}
+        while opening.is_in_doubt() && opening.extend(guest).await? {}
         Ok(opening)
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        matches!(*self.0, [] | [0x14..=0x18]) || matches!(*self.0, [0x16, ..] if self.0.len() < 6)
     }
 
     /// Any kind of record counts, and any version: some servers pass over an alert that comes

@@ -1,7 +1,7 @@
 //! Counts what a sandbox uses, and paces it.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -15,6 +15,8 @@ const BURST: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(crate) struct Meter {
     bytes: AtomicU64,
+    /// Each connection holds a copy while it has bytes of the guest's in hand.
+    uploads: Arc<()>,
     attempts: Pace,
     flow: Pace,
 }
@@ -22,6 +24,14 @@ pub(crate) struct Meter {
 impl Meter {
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
+    }
+
+    pub(crate) fn upload(&self) -> Arc<()> {
+        self.uploads.clone()
+    }
+
+    pub(crate) fn is_uploading(&self) -> bool {
+        Arc::strong_count(&self.uploads) > 1
     }
 
     /// Waits until the sandbox may make another attempt.

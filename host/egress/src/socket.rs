@@ -91,9 +91,14 @@ impl Socket {
         let _ = net::shutdown(self, Shutdown::Write);
     }
 
-    /// Returns once the peer of a Unix socket can be sent no more.
+    /// Whether the peer of a Unix socket can be sent no more.
+    pub(crate) fn is_deaf(&self) -> bool {
+        net::send(self, &[], SendFlags::NOSIGNAL).is_err()
+    }
+
+    /// Returns once it [is](Self::is_deaf).
     pub(crate) async fn hangup(&self) {
-        while net::send(self, &[], SendFlags::NOSIGNAL).is_ok() {
+        while !self.is_deaf() {
             tokio::time::sleep(HANGUP_POLL).await;
         }
     }

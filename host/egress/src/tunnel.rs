@@ -1,7 +1,7 @@
 //! Carries bytes between a guest and a server, through the kernel's pipes and without a copy.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::pin::pin;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -38,6 +38,36 @@ impl Pipe {
         Ok(Self { reader, writer })
     }
 
+    /// Takes what `socket` has, and says how much that is.
+    fn fill(socket: BorrowedFd<'_>) -> rustix::io::Result<(Self, usize)> {
+        let pipe = Self::take()?;
+        match splice(
+            socket,
+            None,
+            &pipe.writer,
+            None,
+            PIPE_BYTES,
+            SpliceFlags::NONBLOCK,
+        ) {
+            Ok(count) => Ok((pipe, count)),
+            Err(errno) => {
+                pipe.give_back();
+                Err(errno)
+            }
+        }
+    }
+
+    fn pour(&self, socket: BorrowedFd<'_>, count: usize) -> rustix::io::Result<usize> {
+        splice(
+            &self.reader,
+            None,
+            socket,
+            None,
+            count,
+            SpliceFlags::NONBLOCK,
+        )
+    }
+
     /// It must be empty, for the next user is another sandbox.
     fn give_back(self) {
         let mut spares = lock(&SPARE_PIPES);
@@ -57,36 +87,47 @@ pub(crate) async fn carry(
     let server = Socket::new(server.stream.into_std()?)?;
     // A stream that is cut short ends in a reset, so that the server cannot take it for whole.
     set_socket_linger(&server, Some(Duration::ZERO)).map_err(io::Error::from)?;
-    let mut upward = pin!(async {
-        let mut opening = match opening {
-            Some(opening) => opening,
-            None => Opening::read(guest).await?,
-        };
-        if opening.is_tls() && call.host.name().is_some() {
-            opening.check(guest, &call.host).await?;
-        }
-        pump(call, Direction::FromGuest, opening.0, guest, &server).await?;
-        Ok(set_socket_linger(&server, None).map_err(io::Error::from)?)
-    });
+    let end_upward = || {
+        server.end_writing();
+        set_socket_linger(&server, None).map_err(io::Error::from)
+    };
+    let mut upward = pin!(send(call, opening, &server));
     let mut downward = pin!(pump(call, Direction::ToGuest, early.into(), &server, guest));
     tokio::select! {
         sent = &mut upward => match sent {
-            Err(Break::Objection(objection)) => Err(objection.into()),
+            // A guest that has been reset reads as ended too, but takes no more.
+            Ok(()) if guest.is_deaf() => return Err(Break::Reset),
+            Ok(()) => end_upward()?,
             // A server that has stopped reading may still have an answer on its way.
-            _ => tokio::select! {
-                biased;
-                received = downward => Ok(received?),
-                () = guest.hangup() => Ok(()),
-            },
+            Err(Break::Reset) => {}
+            Err(objection) => return Err(objection),
         },
-        received = &mut downward => match received {
-            Ok(()) => upward.await,
-            Err(error) => Err(error.into()),
-        },
+        received = &mut downward => {
+            received?;
+            guest.end_writing();
+            upward.await?;
+            return Ok(end_upward()?);
+        }
+    }
+    tokio::select! {
+        biased;
+        received = downward => Ok(received.map(|()| guest.end_writing())?),
+        () = guest.hangup() => Ok(()),
     }
 }
 
-/// Sends `first`, then all that `from` has, and then the end.
+async fn send(call: &Call, opening: Option<Opening>, server: &Socket) -> Result<(), Break> {
+    let mut opening = match opening {
+        Some(opening) => opening,
+        None => Opening::read(&call.guest).await?,
+    };
+    if opening.is_tls() && call.host.name().is_some() {
+        opening.check(&call.guest, &call.host).await?;
+    }
+    Ok(pump(call, Direction::FromGuest, opening.0, &call.guest, server).await?)
+}
+
+/// Sends `first`, and then all that `from` has.
 async fn pump(
     call: &Call,
     direction: Direction,
@@ -94,51 +135,29 @@ async fn pump(
     from: &Socket,
     to: &Socket,
 ) -> io::Result<()> {
+    let take_on = async |count: usize| {
+        let load = matches!(direction, Direction::FromGuest).then(|| call.gate.meter.upload());
+        if let Some(time) = call.count(direction, count)? {
+            tokio::time::sleep_until(time).await;
+        }
+        io::Result::Ok(load)
+    };
     if !first.is_empty() {
-        call.count(direction, first.len())?;
+        let _load = take_on(first.len()).await?;
         to.write_all(&first).await?;
     }
     drop(first);
     loop {
-        let (pipe, mut left) = from
-            .when(Interest::READABLE, |socket| {
-                let pipe = Pipe::take()?;
-                match splice(
-                    socket,
-                    None,
-                    &pipe.writer,
-                    None,
-                    PIPE_BYTES,
-                    SpliceFlags::NONBLOCK,
-                ) {
-                    Ok(count) => Ok((pipe, count)),
-                    Err(errno) => {
-                        pipe.give_back();
-                        Err(errno)
-                    }
-                }
-            })
-            .await?;
+        let (pipe, mut left) = from.when(Interest::READABLE, Pipe::fill).await?;
         if left == 0 {
             pipe.give_back();
-            to.end_writing();
             return Ok(());
         }
-        if let Some(time) = call.count(direction, left)? {
-            tokio::time::sleep_until(time).await;
-        }
+        let _load = take_on(left).await?;
         while left > 0 {
-            let send = |socket: std::os::fd::BorrowedFd<'_>| {
-                splice(
-                    &pipe.reader,
-                    None,
-                    socket,
-                    None,
-                    left,
-                    SpliceFlags::NONBLOCK,
-                )
-            };
-            left -= to.when(Interest::WRITABLE, send).await?;
+            left -= to
+                .when(Interest::WRITABLE, |it| pipe.pour(it, left))
+                .await?;
         }
         pipe.give_back();
     }

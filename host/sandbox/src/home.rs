@@ -82,12 +82,13 @@ impl Home {
         Ok(self.images().hold()?)
     }
 
-    /// The certificate authority that its guests trust, which the first call may make.
+    /// The certificate authority that its guests trust, which the first call may make. Its folder
+    /// is among those that a workspace hides.
     pub(crate) fn authority(&self) -> Result<Arc<Authority>> {
         if let Some(known) = self.authority.get() {
             return Ok(known.clone());
         }
-        let authority = Authority::open(&self.path.join("authority.pem"))?;
+        let authority = Authority::open(&self.path.join(".keiki-keys/authority.pem"))?;
         Ok(self.authority.get_or_init(|| authority.into()).clone())
     }
 

@@ -12,6 +12,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderValue};
 use hyper::http::uri::Authority;
 use hyper::{HeaderMap, Method, Request, Response, StatusCode, Uri};
+use tokio::sync::Semaphore;
 
 use super::body::Scrubbed;
 use super::websocket::Upgrade;
@@ -36,7 +37,8 @@ type Answer = Response<UnsyncBoxBody<Bytes, hyper::Error>>;
 
 pub(super) enum Sender {
     Http1(tokio::sync::Mutex<http1::SendRequest<Incoming>>),
-    Http2(http2::SendRequest<Incoming>),
+    /// With the places in its queue, which has no bound of its own and outlasts a guest's resets.
+    Http2(http2::SendRequest<Incoming>, Arc<Semaphore>),
 }
 
 /// What the requests of one connection share.
@@ -95,6 +97,10 @@ impl Exchange {
             ask_for_plain_text(request.headers_mut());
         }
         let has_secret = self.is_tls && substitute(request.headers_mut(), &secrets);
+        if has_secret {
+            // No piece of an echo would be known for one.
+            request.headers_mut().remove(header::RANGE);
+        }
         let guest =
             keep_only_websocket(request.headers_mut()).then(|| hyper::upgrade::on(&mut request));
         self.is_upgrading.store(guest.is_some(), Relaxed);
@@ -184,14 +190,18 @@ impl Exchange {
         Ok(())
     }
 
-    async fn send(&self, request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
+    async fn send(&self, mut request: Request<Incoming>) -> hyper::Result<Response<Incoming>> {
         match &self.sender {
             Sender::Http1(sender) => {
                 let mut sender = sender.lock().await;
                 sender.ready().await?;
                 sender.send_request(request).await
             }
-            Sender::Http2(sender) => sender.clone().send_request(request).await,
+            Sender::Http2(sender, queue) => {
+                let place = queue.clone().acquire_owned().await;
+                request.extensions_mut().insert(Arc::new(place));
+                sender.clone().send_request(request).await
+            }
         }
     }
 

@@ -10,6 +10,7 @@ use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 
+use h2::Reason;
 use hyper::rt::Executor;
 use hyper::service::service_fn;
 use hyper::{client, server};
@@ -19,7 +20,7 @@ use rustls::pki_types::ServerName;
 use rustls::server::Acceptor;
 use rustls::sign::SingleCertAndKey;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 
 use self::exchange::{Exchange, Sender};
@@ -33,9 +34,10 @@ use crate::uplink::Server;
 
 const HTTP_2: &[u8] = b"h2";
 const HTTP_1: &[u8] = b"http/1.1";
-/// With hyper's buffer for each, these bound what one connection holds.
-const MAX_STREAMS: u32 = 100;
-const STREAM_BUFFER_BYTES: usize = 64 << 10;
+/// These bound what one HTTP/2 connection holds.
+const MAX_STREAMS: u32 = 64;
+const STREAM_BUFFER_BYTES: usize = 16 << 10;
+const WINDOW_BYTES: u32 = 1 << 20;
 
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
@@ -65,9 +67,16 @@ pub(crate) async fn carry(call: &Arc<Call>, server: Server, opening: Opening) ->
             server.forwarder,
         ))
     };
-    let served = match ends.is_http_2 {
-        true => serve_http_2(ends, exchange).await,
-        false => serve_http_1(ends, exchange).await,
+    let serving = async {
+        match ends.is_http_2 {
+            true => serve_http_2(ends, exchange).await,
+            false => serve_http_1(ends, exchange).await,
+        }
+    };
+    let served = tokio::select! {
+        biased;
+        served = serving => served,
+        () = call.guest.hangup() => Ok(()),
     };
     served.map_err(|error| match error.is_parse() {
         true => Objection::denied("only HTTP may pass to it, and this is none").into(),
@@ -136,7 +145,10 @@ async fn serve_http_1(
     let (sender, outward) = outward.handshake(TokioIo::new(ends.server)).await?;
     let exchange = exchange(Sender::Http1(sender.into()));
     let mut inward = server::conn::http1::Builder::new();
-    inward.preserve_header_case(true).auto_date_header(false);
+    inward
+        .preserve_header_case(true)
+        .auto_date_header(false)
+        .half_close(true);
     let service = service_fn(|request| exchange.clone().answer(request));
     let mut inward = pin!(
         inward
@@ -166,14 +178,22 @@ async fn serve_http_2(
     let scope = watch::Sender::new(());
     let mut outward = client::conn::http2::Builder::new(Scoped(scope.subscribe()));
     outward.max_send_buf_size(STREAM_BUFFER_BYTES);
+    outward.initial_connection_window_size(2 * WINDOW_BYTES);
+    outward.initial_stream_window_size(WINDOW_BYTES);
     let (sender, outward) = outward.handshake(TokioIo::new(ends.server)).await?;
-    let exchange = exchange(Sender::Http2(sender));
+    let exchange = exchange(Sender::Http2(
+        sender,
+        Semaphore::new(MAX_STREAMS as usize).into(),
+    ));
     let mut inward = server::conn::http2::Builder::new(Scoped(scope.subscribe()));
     (inward
         .auto_date_header(false)
         .max_concurrent_streams(MAX_STREAMS))
     .max_send_buf_size(STREAM_BUFFER_BYTES);
-    let service = service_fn(move |request| exchange.clone().answer(request));
+    let service = service_fn(move |request| {
+        let answer = exchange.clone().answer(request);
+        async { answer.await.map_err(as_reset) }
+    });
     let mut inward = pin!(inward.serve_connection(TokioIo::new(ends.guest), service));
     tokio::select! {
         served = inward.as_mut() => served,
@@ -182,6 +202,17 @@ async fn serve_http_2(
             inward.await
         }
     }
+}
+
+/// A client sends a request again if it is told that the server never began on it.
+fn as_reset(error: hyper::Error) -> h2::Error {
+    let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<h2::Error>());
+    h2::Error::from(match cause.map(|it| (it.is_go_away(), it.reason())) {
+        Some((true, Some(Reason::NO_ERROR))) => Reason::REFUSED_STREAM,
+        Some((false, Some(reason))) => reason,
+        None if error.is_canceled() || error.is_closed() => Reason::REFUSED_STREAM,
+        _ => Reason::INTERNAL_ERROR,
+    })
 }
 
 /// Runs HTTP/2's tasks for only as long as their connection's own.

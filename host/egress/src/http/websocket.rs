@@ -73,11 +73,9 @@ pub(crate) async fn scrub(
                 echoes.hide(&mut piece);
             } else {
                 piece = scrubber.push(&piece);
-                piece.extend(
-                    (last == FINAL)
-                        .then(|| scrubber.finish())
-                        .unwrap_or_default(),
-                );
+                if last == FINAL {
+                    piece.extend(scrubber.finish());
+                }
             }
             guest.write_all(&frame(last | opcode, &piece)).await?;
             guest.flush().await?;

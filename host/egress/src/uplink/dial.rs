@@ -27,8 +27,6 @@ const CONNECT_TIME: Duration = Duration::from_secs(30);
 /// For an address that has others after it.
 const TRIAL_TIME: Duration = Duration::from_secs(3);
 const MAX_ADDRESSES: usize = 16;
-/// Behind a proxy, a host's own resolver may never answer for outside names.
-const SECOND_OPINION_TIME: Duration = Duration::from_secs(2);
 const KEEPALIVE_TIME: Duration = Duration::from_secs(120);
 
 type Place = (IpAddr, Standing);
@@ -60,8 +58,9 @@ impl Uplink {
         };
         let places = self.locate(pinned.map_or_else(|| host.clone(), Host::Address), port);
         if let Some(proxy) = self.proxy_for(host, port).filter(|_| pinned.is_none()) {
-            // The proxy chooses the address, so here one bad one is enough.
-            if let Ok(Ok(places)) = timeout(SECOND_OPINION_TIME, places).await {
+            // The proxy chooses the address, so here one bad one is enough. It may also know
+            // names that this machine's resolver does not.
+            if let Ok(places) = places.await {
                 places.iter().try_for_each(admit)?;
             }
             *lock(&call.address) = None;

@@ -1,8 +1,10 @@
 //! The three things that the proxy asks of a network.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::time::Duration;
+
+use rustix::io::Errno;
 
 /// A network. Each call may block.
 pub trait Route: Send + Sync {
@@ -26,20 +28,34 @@ impl Route for Direct {
         Ok((name, 0).to_socket_addrs()?.map(|it| it.ip()).collect())
     }
 
-    /// The kernel would send to such an address from that same one. Asking it sends nothing.
+    /// Only an address of its own can be both ends of a socket. Asking that sends nothing.
     fn is_own(&self, address: IpAddr) -> bool {
-        let any: IpAddr = match address {
-            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        // IPv6 prefers that source by itself, and may let a socket bind to any.
+        let source = if address.is_ipv4() {
+            address
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
         };
-        let source = UdpSocket::bind((any, 0)).and_then(|socket| {
+        let chosen = UdpSocket::bind((source, 0)).and_then(|socket| {
             socket.connect((address, 9))?;
             socket.local_addr()
         });
-        source.is_ok_and(|it| it.ip() == address)
+        match chosen.map_err(|error| Errno::from_io_error(&error)) {
+            Ok(source) => source.ip() == address,
+            // If it cannot be told, this is the answer that refuses.
+            Err(errno) => matches!(
+                errno,
+                Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)
+            ),
+        }
     }
 
     fn connect(&self, address: SocketAddr, time: Duration) -> io::Result<TcpStream> {
         TcpStream::connect_timeout(&address, time)
     }
+}
+
+#[test]
+fn an_address_that_is_not_the_first_of_its_interface_is_known_too() {
+    assert!(Direct.is_own([127, 0, 0, 2].into()) && !Direct.is_own([192, 0, 2, 1].into()));
 }

@@ -45,6 +45,7 @@ async fn the_server_gets_the_secret_and_its_echo_reveals_nothing() {
             WITH_TOKEN[0],
             ("authorization", &login(STAND_IN)),
             ("accept-encoding", "gzip"),
+            ("range", "bytes=0-3"),
         ];
         let seen = rig
             .https("a.test", protocol)
@@ -59,6 +60,7 @@ async fn the_server_gets_the_secret_and_its_echo_reveals_nothing() {
         ] {
             assert!(mock.heard().contains(words), "{}", mock.heard());
         }
+        assert!(!mock.heard().contains("range"));
         assert!(
             seen.starts_with("200") && seen.matches(&"*".repeat(SECRET.len())).count() == 3,
             "{seen}"

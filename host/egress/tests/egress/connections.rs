@@ -214,3 +214,57 @@ fn what_is_over_a_rate_waits() {
     assert_eq!(io::copy(&mut guest, &mut io::sink()).unwrap(), 1_500_000);
     assert!(began.elapsed() >= Duration::from_millis(500));
 }
+
+#[test]
+fn a_hello_that_is_split_or_has_an_odd_version_is_checked_too() {
+    let rig = Rig::new(policy(&["a.test"]));
+    let listener = rig.listen(443);
+    for hello in [
+        [0x16, 0, 0, 0, 4, 1, 0, 0, 0],
+        [0x15, 3, 1, 0, 4, 1, 0, 0, 0],
+    ] {
+        let (mut guest, mut server) = (
+            rig.dial("a.test", 443).unwrap(),
+            listener.accept().unwrap().0,
+        );
+        for byte in hello {
+            // The gate may have seen enough. If it has not, let it read each byte alone.
+            let _ = guest.write_all(&[byte]);
+            thread::sleep(Duration::from_millis(5));
+        }
+        assert_eq!(
+            server.read(&mut [0]).unwrap_err().kind(),
+            ErrorKind::ConnectionReset
+        );
+        assert!(rig.next_event().ends_with("no server name can be read"));
+    }
+}
+
+#[test]
+fn a_guest_that_vanishes_is_a_reset_and_one_that_ends_its_side_is_answered() {
+    let (rig, mock) = (Rig::new(policy(&["a.test"])), Mock::mirror(None));
+    let listener = rig.listen(22);
+    drop(rig.dial("a.test", 22).unwrap());
+    assert_eq!(
+        listener
+            .accept()
+            .unwrap()
+            .0
+            .read(&mut [0])
+            .unwrap_err()
+            .kind(),
+        ErrorKind::ConnectionReset
+    );
+
+    rig.serve(80, mock.port);
+    let mut guest = rig.dial("a.test", 80).unwrap();
+    guest
+        .write_all(b"GET / HTTP/1.1\r\nHost: a.test\r\n\r\n")
+        .unwrap();
+    guest.shutdown(Shutdown::Write).unwrap();
+    assert!(
+        io::read_to_string(guest)
+            .unwrap()
+            .starts_with("HTTP/1.1 200")
+    );
+}

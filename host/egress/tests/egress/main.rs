@@ -1,10 +1,6 @@
 //! A gate, between a stand-in for a monitor and its guest, and servers on loopback.
 
-#![expect(
-    clippy::indexing_slicing,
-    clippy::unwrap_used,
-    reason = "this is how tests fail"
-)]
+#![expect(clippy::unwrap_used, reason = "this is how tests fail")]
 
 mod broker;
 mod company;

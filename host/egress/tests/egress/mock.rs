@@ -17,6 +17,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
 };
 use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
@@ -35,6 +36,11 @@ pub(crate) static AUTHORITY: LazyLock<CertifiedIssuer<KeyPair>> = LazyLock::new(
     parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap()
 });
+
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    #[allow(deprecated, reason = "it is the one that the proxy uses")]
+    rustls::crypto::ring::default_provider().into()
+}
 
 pub(crate) fn answer(body: impl Into<Bytes>) -> Answer {
     Response::new(Full::new(body.into()).boxed())
@@ -140,9 +146,12 @@ fn acceptor(name: &str) -> TlsAcceptor {
     );
     parameters.use_authority_key_identifier_extension = true;
     let chain = vec![parameters.signed_by(&key, &AUTHORITY).unwrap().into()];
-    let mut config = (ServerConfig::builder().with_no_client_auth())
-        .with_single_cert(chain, key.into())
-        .unwrap();
+    let mut config = (ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth())
+    .with_single_cert(chain, key.into())
+    .unwrap();
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Arc::new(config).into()
 }

@@ -24,7 +24,7 @@ use rustls::{ClientConfig, RootCertStore};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::mock::{AUTHORITY, answer};
+use crate::mock::{AUTHORITY, answer, provider};
 
 /// No packet is ever sent to it.
 pub(crate) const PUBLIC: [u8; 4] = [93, 184, 215, 14];
@@ -185,7 +185,9 @@ impl Rig {
         );
         let own = CertificateDer::from_pem_slice(own.certificate().as_bytes()).unwrap();
         roots.add_parsable_certificates([own, AUTHORITY.der().clone()]);
-        let mut config = ClientConfig::builder()
+        let mut config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap()
             .with_root_certificates(roots)
             .with_no_client_auth();
         config.alpn_protocols = vec![protocol.into()];

@@ -364,3 +364,63 @@ proptest! {
         prop_assert!(host_got == pattern(0, guest_sent) && guest_got == pattern(0, host_sent));
     }
 }
+
+#[test]
+fn a_guest_reaches_its_owner_only_at_the_switchboard_and_only_by_the_owners_socket() {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+
+    let (mut owner, far) = socket_pair();
+    let device = Vsock::new(None)
+        .unwrap()
+        .with_switchboard(Some(far))
+        .unwrap();
+    let mut guest = Guest {
+        driver: Driver::cold(device),
+        ports: Ports {
+            host: PORT,
+            guest: 0,
+        },
+        buffer: 4096,
+        consumed: 0,
+    };
+    guest.driver.start();
+    guest.driver.offer(TO_GUEST, &[], &[30, 4066]);
+    let next = |guest: &mut Guest| {
+        guest
+            .receive()
+            .map(|(it, _)| (it.op.get(), it.dst_port.get()))
+    };
+    guest.send(op::REQUEST, 0, b"");
+    assert_eq!(next(&mut guest), Some((op::RESET, 0)));
+
+    // The first is withdrawn, and however many follow, the owner is asked for few at a time.
+    for port in 1..100 {
+        guest.ports = Ports {
+            host: SWITCHBOARD_PORT,
+            guest: port,
+        };
+        guest.send(op::REQUEST, 0, b"");
+    }
+    guest.ports.guest = 1;
+    guest.send(op::RESET, 0, b"");
+    assert_eq!((read_all(&mut owner).0.len(), next(&mut guest)), (16, None));
+
+    let ((mut near, far), mut space) = (socket_pair(), [MaybeUninit::uninit(); 64]);
+    let (mut rights, sockets) = (SendAncillaryBuffer::new(&mut space), [far.as_fd()]);
+    rights.push(SendAncillaryMessage::ScmRights(&sockets));
+    sendmsg(
+        &owner,
+        &[io::IoSlice::new(&[0])],
+        &mut rights,
+        SendFlags::empty(),
+    )
+    .unwrap();
+    assert_eq!(next(&mut guest), Some((op::RESPONSE, 2)));
+    guest.ports.guest = 2;
+    guest.send(op::DATA, 0, b"out");
+    assert_eq!(read_all(&mut near).0, b"out");
+
+    drop(owner);
+    let refused = std::iter::from_fn(|| next(&mut guest)).filter(|it| it.0 == op::RESET);
+    assert_eq!(refused.count(), 97);
+}
