@@ -149,6 +149,12 @@ impl Snapshot {
             }
             _ => self.first_job(),
         };
+        // A first job may bring variables, such as stand-ins. This has the pages for that copied.
+        let mut with_variable = job.clone();
+        with_variable
+            .env
+            .push(("KEIKI_REHEARSAL".into(), "1".into()));
+        run_first(sandbox, with_variable, &Build::unattended())?;
         run_first(sandbox, job, &Build::unattended())
     }
 
