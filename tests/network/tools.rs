@@ -21,6 +21,7 @@ use super::mock::{AUTHORITY, Answer, Mock, answer};
 use super::{options, policy};
 use crate::fixture::{eval, own_home, repository, save, sh, warm};
 use crate::program::{keiki, run};
+use crate::project::{GIT, on_host};
 
 crate::tests![
     pip_installs_from_an_index_that_a_companys_authority_signs_for,
@@ -30,16 +31,6 @@ crate::tests![
 ];
 
 const SECRET: &str = "real-token-5f1c9b27e6d04a83";
-
-fn on_host(directory: &Path, script: &str) -> String {
-    let output = Command::new("sh")
-        .args(["-ec", script])
-        .current_dir(directory)
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
 
 fn with_status(status: u16, header: (&str, &str)) -> Answer {
     let head = Response::builder()
@@ -134,7 +125,7 @@ fn login() -> String {
 
 fn git_clones_and_pushes_with_a_token_that_is_nowhere_to_be_found() {
     let (directory, other) = (tempfile::tempdir().unwrap(), Mock::mirror(Some("b.test")));
-    let commit = "git add .; git -c user.name=test -c user.email=test@a.test commit -qm change";
+    let commit = format!("git add .; {GIT} commit -qm change");
     on_host(
         directory.path(),
         &format!(
