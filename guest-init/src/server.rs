@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use keiki_protocol::{
-    Decoder, Error, Event, Failure, Frozen, Hello, JobId, Kind, PORT, READY_PORT, Refusal, Request,
-    VERSION, Welcome,
+    Decoder, Error, Event, Failure, Frozen, Hello, JobId, Kind, PORT, Program, READY_PORT, Refusal,
+    Request, Started, VERSION, Welcome,
 };
 
 use crate::connection::Connection;
@@ -166,7 +166,14 @@ fn obey(
         (Request::List(list), _) => host.send(&Event::Listing(workload.list(list))),
         (Request::EndContext(context), _) => workload.end_context(&context),
         (Request::File(id, file), _) => workload.accept(id, Work::File(file))?,
-        (Request::Exec(id, exec), _) => workload.accept(id, Work::Exec(exec))?,
+        (Request::Exec(id, exec), _) => {
+            let is_announced = exec.announce;
+            workload.accept(id, Work::Exec(exec))?;
+            let program = workload.jobs.get(&id).and_then(|it| it.program.as_ref());
+            if let Some(&Program { pid, .. }) = program.filter(|_| is_announced) {
+                host.send(&Event::Started(id, Started { pid }));
+            }
+        }
         (Request::StartInterpreter(id, recipe), _) => {
             workload.accept(id, Work::StartInterpreter(recipe))?
         }

@@ -2,7 +2,8 @@
 
 use crate::frame::{Frame, FrameWriter};
 use crate::{
-    Credit, Error, Exit, Failure, Frozen, JobId, Kind, Listing, MAX_DATA_BYTES, Refusal, Welcome,
+    Credit, Error, Exit, Failure, Frozen, JobId, Kind, Listing, MAX_DATA_BYTES, Refusal, Started,
+    Welcome,
 };
 
 /// A frame from the guest. Decoding bounds its size; what it says is still the guest's word.
@@ -18,6 +19,8 @@ pub enum Event<'a> {
     Listing(Listing),
     /// A request, which named this job or none, had no effect.
     Refused(JobId, Refusal),
+    /// A program that was to be announced is running.
+    Started(JobId, Started),
     /// A job has ended, and all its output has been sent.
     Exit(JobId, Exit),
     /// A job could not start.
@@ -43,6 +46,7 @@ impl<'a> Event<'a> {
             Self::Frozen(_) => (Kind::FROZEN, JobId::NONE),
             Self::Listing(_) => (Kind::LISTING, JobId::NONE),
             Self::Refused(job, _) => (Kind::REFUSED, job),
+            Self::Started(job, _) => (Kind::STARTED, job),
             Self::Exit(job, _) => (Kind::EXIT, job),
             Self::Failed(job, _) => (Kind::FAILED, job),
             Self::Credit(job, _) => (Kind::STDIN_CREDIT, job),
@@ -71,6 +75,7 @@ impl<'a> Event<'a> {
             Self::Frozen(frozen) => frame.message(frozen),
             Self::Listing(listing) => frame.message(listing),
             Self::Refused(_, refusal) => frame.message(refusal),
+            Self::Started(_, started) => frame.message(started),
             Self::Exit(_, exit) => frame.message(exit),
             Self::Failed(_, failure) => frame.message(failure),
             Self::Credit(_, credit) => frame.message(credit),
@@ -89,6 +94,7 @@ impl<'a> Event<'a> {
             Kind::FROZEN => Self::Frozen(frame.message()?),
             Kind::LISTING => Self::Listing(frame.message()?),
             Kind::REFUSED => Self::Refused(job, frame.message()?),
+            Kind::STARTED => Self::Started(job, frame.message()?),
             Kind::EXIT => Self::Exit(job, frame.message()?),
             Kind::FAILED => Self::Failed(job, frame.message()?),
             Kind::STDIN_CREDIT => Self::Credit(job, frame.message()?),

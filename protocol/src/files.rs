@@ -26,6 +26,8 @@ pub enum FileAction {
     Unpack = 8,
     /// Kills what jobs have left running, and writes all changes to the root as an OCI layer.
     Export = 9,
+    /// Writes the machine's [`Usage`], with the file system that holds the path.
+    Usage = 10,
 }
 
 /// Works on the guest's files. The job exits with 0, or else with an `errno`.
@@ -55,6 +57,48 @@ pub struct FileJob {
     /// The `USER[:GROUP]` to whom new directories and unpacked files are given, if any.
     #[prost(string, tag = "8")]
     pub owner: String,
+    /// Whether entries have their further fields, and whether writing, moving and making a
+    /// directory end with the [`Entry`] of the result.
+    #[prost(bool, tag = "9")]
+    pub detailed: bool,
+    /// If not empty, a file that is written loses the extended attributes that begin so.
+    #[prost(string, tag = "10")]
+    pub attribute_prefix: String,
+    /// It then gets these.
+    #[prost(message, repeated, tag = "11")]
+    pub attributes: Vec<Attribute>,
+}
+
+/// An extended attribute.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Attribute {
+    /// With its namespace, such as `user.`.
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Any bytes.
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
+}
+
+/// How much of its machine a guest uses. Sizes are in bytes.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+#[expect(missing_docs, reason = "the names say all")]
+pub struct Usage {
+    #[prost(uint64, tag = "1")]
+    pub memory_total: u64,
+    #[prost(uint64, tag = "2")]
+    pub memory_used: u64,
+    #[prost(uint64, tag = "3")]
+    pub memory_cached: u64,
+    #[prost(uint64, tag = "4")]
+    pub disk_total: u64,
+    #[prost(uint64, tag = "5")]
+    pub disk_used: u64,
+    /// The CPUs' time since the boot, without and with that spent idle.
+    #[prost(uint64, tag = "6")]
+    pub busy_ticks: u64,
+    #[prost(uint64, tag = "7")]
+    pub all_ticks: u64,
 }
 
 /// Describes a file. In a stream, each follows its length as a varint.
@@ -81,6 +125,21 @@ pub struct Entry {
     /// What a symbolic link holds.
     #[prost(bytes = "vec", tag = "7")]
     pub target: Vec<u8>,
+    /// The owner's name. This and the rest are given only if the job is `detailed`.
+    #[prost(string, tag = "8")]
+    pub owner: String,
+    /// The group's name.
+    #[prost(string, tag = "9")]
+    pub group: String,
+    /// Where a link leads in the end, unless it leads nowhere.
+    #[prost(bytes = "vec", tag = "10")]
+    pub resolved: Vec<u8>,
+    /// The mode of that.
+    #[prost(uint32, tag = "11")]
+    pub resolved_mode: u32,
+    /// Up to 4 KiB of its attributes that begin with `user.`.
+    #[prost(message, repeated, tag = "12")]
+    pub attributes: Vec<Attribute>,
 }
 
 /// What has happened to a watched path.

@@ -58,6 +58,7 @@ impl Kind {
     pub const LISTING: Self = Self(0x85);
     pub const EXIT: Self = Self(0x90);
     pub const FAILED: Self = Self(0x91);
+    pub const STARTED: Self = Self(0x92);
     pub const STDIN_CREDIT: Self = Self(0x96);
     pub const STDOUT: Self = Self(0xa1);
     pub const STDERR: Self = Self(0xa2);

@@ -33,13 +33,13 @@ mod request;
 pub use account::{Account, UnknownAccount};
 pub use decoder::Decoder;
 pub use event::Event;
-pub use files::{Change, ChangeKind, Entry, FileAction, FileJob};
+pub use files::{Attribute, Change, ChangeKind, Entry, FileAction, FileJob, Usage};
 pub use frame::{Error, HEADER_BYTES, Header, JobId, Kind};
 pub use listing::{List, Listing, Program};
 pub use message::{
     Arrange, Cell, CellMode, Context, Credit, Exec, Exit, Failure, FailureClass, Frozen, Hello,
-    Language, Limits, Mount, Reason, Refresh, Refusal, Signal, StartInterpreter, Stream, Thaw,
-    Welcome, Window,
+    Language, Limits, Mount, Reason, Refresh, Refusal, Signal, StartInterpreter, Started, Stream,
+    Thaw, Welcome, Window,
 };
 pub use network::{DIAL_HEADER_BYTES, Dial, DialAnswer, Network};
 pub use prost::Message;

@@ -141,6 +141,17 @@ pub struct Exec {
     /// [`Network`](crate::Network). An interpreter always does.
     #[prost(bool, tag = "9")]
     pub trust: bool,
+    /// Whether its first frame is [`Started`].
+    #[prost(bool, tag = "10")]
+    pub announce: bool,
+}
+
+/// Says that a program is running.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Started {
+    /// The id of its first process.
+    #[prost(uint32, tag = "1")]
+    pub pid: u32,
 }
 
 /// The size of a terminal.

@@ -11,14 +11,19 @@ use keiki_protocol::{Entry, FileAction, FileJob, Message};
 use rustix::fs::{Mode, OFlags};
 
 use super::unpack::{self, Owner, make_directories};
-use super::{copy, export, unbuffered, watch};
+use super::{copy, details, export, unbuffered, watch};
 
 pub(super) fn main(job: &FileJob) -> io::Result<()> {
     let action = FileAction::try_from(job.action).or(Err(rustix::io::Errno::NOSYS))?;
     let (input, output) = (unbuffered(io::stdin())?, unbuffered(io::stdout())?);
     let path = absolute(&job.path)?;
+    let stat = |path: &Path| describe(path, &path.symlink_metadata()?, job, &mut &output);
+    let tell_of = |path: &Path| if job.detailed { stat(path) } else { Ok(()) };
     match action {
-        FileAction::Stat => describe(&path, &path.symlink_metadata()?, &mut &output),
+        FileAction::Stat => stat(&path),
+        FileAction::Usage => {
+            (&output).write_all(&details::usage(&path)?.encode_length_delimited_to_vec())
+        }
         FileAction::Read => {
             let mut file = open(&path, OFlags::RDONLY)?;
             if job.offset > 0 {
@@ -29,15 +34,21 @@ pub(super) fn main(job: &FileJob) -> io::Result<()> {
         FileAction::Write => {
             make_parents(&path)?;
             let file = open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
-            copy(input, file)
+            details::replace_attributes(&file, &path, job)?;
+            copy(input, file).and_then(|()| tell_of(&path))
         }
         FileAction::List => {
             let mut output = BufWriter::new(output);
-            list(&path, job.depth, &mut output).and_then(|()| output.flush())
+            list(&path, job.depth, job, &mut output).and_then(|()| output.flush())
         }
-        FileAction::Move => rename(&path, &absolute(&job.to)?),
+        FileAction::Move => {
+            let to = absolute(&job.to)?;
+            rename(&path, &to).and_then(|()| tell_of(&to))
+        }
         FileAction::Remove => remove(&path),
-        FileAction::MakeDirectory => make_directories(&path, Owner::find(&job.owner)?),
+        FileAction::MakeDirectory => {
+            make_directories(&path, Owner::find(&job.owner)?).and_then(|()| tell_of(&path))
+        }
         FileAction::Watch => watch::main(&path, job.depth, output),
         FileAction::Unpack => unpack::main(input, &path, Owner::find(&job.owner)?),
         FileAction::Export => {
@@ -66,12 +77,17 @@ fn make_parents(path: &Path) -> io::Result<()> {
     (path.parent()).map_or(Ok(()), |parent| make_directories(parent, None))
 }
 
-fn describe(path: &Path, status: &Metadata, output: &mut dyn Write) -> io::Result<()> {
+fn describe(
+    path: &Path,
+    status: &Metadata,
+    job: &FileJob,
+    output: &mut dyn Write,
+) -> io::Result<()> {
     let target = status
         .is_symlink()
         .then(|| fs::read_link(path).ok())
         .flatten();
-    let entry = Entry {
+    let mut entry = Entry {
         path: path.as_os_str().as_bytes().into(),
         mode: status.mode(),
         size: status.size(),
@@ -80,7 +96,11 @@ fn describe(path: &Path, status: &Metadata, output: &mut dyn Write) -> io::Resul
         modified_nanos: (status.mtime().saturating_mul(1_000_000_000))
             .saturating_add(status.mtime_nsec()),
         target: target.unwrap_or_default().into_os_string().into_vec(),
+        ..Entry::default()
     };
+    if job.detailed {
+        details::add(&mut entry, path);
+    }
     output.write_all(&entry.encode_length_delimited_to_vec())
 }
 
@@ -93,14 +113,14 @@ pub(super) fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// What vanishes meanwhile, and the insides of directories that may not be read, are passed over.
-fn list(directory: &Path, depth: u32, output: &mut dyn Write) -> io::Result<()> {
+fn list(directory: &Path, depth: u32, job: &FileJob, output: &mut dyn Write) -> io::Result<()> {
     for path in children(directory)? {
         let Ok(status) = path.symlink_metadata() else {
             continue;
         };
-        describe(&path, &status, output)?;
+        describe(&path, &status, job, output)?;
         if status.is_dir() && depth > 0 {
-            let _ = list(&path, depth - 1, output);
+            let _ = list(&path, depth - 1, job, output);
         }
     }
     Ok(())

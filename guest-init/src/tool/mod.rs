@@ -4,6 +4,7 @@
 //! So the image needs no shell, and init's loop never waits for a file.
 
 mod carrier;
+mod details;
 mod export;
 mod files;
 mod forward;

@@ -1,5 +1,6 @@
 //! The `keiki` command.
 
+mod audit;
 mod bench;
 mod carried;
 mod doctor;
@@ -10,6 +11,7 @@ mod process;
 mod progress;
 mod resumed;
 mod run;
+mod serve;
 mod signals;
 mod snapshot;
 mod template;
@@ -60,6 +62,14 @@ enum Command {
     /// List and signal the background commands of a saved sandbox
     #[command(subcommand)]
     Process(process::Command),
+    /// Serve sandboxes over HTTP, to E2B's SDKs
+    Serve(Box<serve::Args>),
+    /// Make, list and revoke the service's API keys
+    #[command(subcommand)]
+    Key(serve::KeyCommand),
+    /// Read, export and verify the record of what has run
+    #[command(subcommand)]
+    Audit(audit::Command),
     /// Measure speed and density, beside other monitors
     Bench(Box<bench::Args>),
     /// Say what this host has and lacks, and how to mend it
@@ -88,6 +98,9 @@ fn main() -> ExitCode {
         Command::Snapshot(command) => snapshot::main(&command),
         Command::File(command) => file::main(&command, cli.host, &signals),
         Command::Process(command) => process::main(&command, cli.host, &signals),
+        Command::Serve(args) => serve::main(&args, cli.host, &signals),
+        Command::Key(command) => serve::key(&command),
+        Command::Audit(command) => audit::main(&command),
         Command::Bench(args) => bench::main(&args, cli.host, &signals),
         Command::Doctor => doctor::main(cli.host),
     };

@@ -20,6 +20,11 @@ use crate::notice;
 /// The different denials and failures that are told on standard error.
 const MAX_NOTICES: usize = 100;
 
+pub(crate) const OUTSIDE: Outside = Outside {
+    resolve: |name| Direct.resolve(name),
+    is_own: |address| Direct.is_own(address),
+};
+
 #[derive(Default, clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Network")]
@@ -105,10 +110,11 @@ impl Args {
 
     /// Whether the emulated host needs a way out.
     pub(crate) fn reaches_out(&self, policy: &Policy) -> Option<Outside> {
-        (!policy.is_offline() || self.policy.is_some()).then_some(Outside {
-            resolve: |name| Direct.resolve(name),
-            is_own: |address| Direct.is_own(address),
-        })
+        (!policy.is_offline() || self.policy.is_some()).then_some(OUTSIDE)
+    }
+
+    pub(crate) fn has_log(&self) -> bool {
+        self.network_log.is_some()
     }
 
     /// The files that are written, or read again later.
@@ -133,11 +139,7 @@ impl Args {
         let directory = whole
             .filter(|it| it.is_file())
             .and_then(|it| Some(it.parent()?.into()));
-        let uplink = match self.reaches_out(&policy) {
-            None => None,
-            Some(_) if keiki_emulator::has_outside() => Some(Uplink::from_env(ByErrand)?),
-            Some(_) => Some(Uplink::from_env(Direct)?),
-        };
+        let uplink = self.reaches_out(&policy).map(|_| uplink()).transpose()?;
         if uplink.is_some() {
             make_room_for_connections();
         }
@@ -145,6 +147,13 @@ impl Args {
         (network.uplink, network.observer) = (uplink.map(Arc::new), Some(observer(log)));
         Ok((network, directory))
     }
+}
+
+pub(crate) fn uplink() -> Result<Uplink> {
+    Ok(match keiki_emulator::has_outside() {
+        true => Uplink::from_env(ByErrand)?,
+        false => Uplink::from_env(Direct)?,
+    })
 }
 
 /// A busy connection has six descriptors, and the usual limit is 1,024.

@@ -97,7 +97,8 @@ impl Observer {
         Self(Arc::new(observe))
     }
 
-    pub(crate) fn tell(&self, event: &Event) {
+    /// Calls it.
+    pub fn tell(&self, event: &Event) {
         self.0(event);
     }
 }

@@ -31,7 +31,7 @@ mod socket;
 mod tunnel;
 mod uplink;
 
-pub use broker::Authority;
+pub use broker::{Authority, provider};
 pub use error::{Error, Result};
 pub use event::{Event, Observer, Verdict};
 pub use gate::{Gate, Setup};

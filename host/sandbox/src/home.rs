@@ -82,14 +82,23 @@ impl Home {
         Ok(self.images().hold()?)
     }
 
-    /// The certificate authority that its guests trust, which the first call may make. Its folder
-    /// is among those that a workspace hides.
+    /// The certificate authority that its guests trust, which the first call may make.
     pub(crate) fn authority(&self) -> Result<Arc<Authority>> {
         if let Some(known) = self.authority.get() {
             return Ok(known.clone());
         }
-        let authority = Authority::open(&self.path.join(".keiki-keys/authority.pem"))?;
+        let authority = Authority::open(&self.keys().join("authority.pem"))?;
         Ok(self.authority.get_or_init(|| authority.into()).clone())
+    }
+
+    /// Holds what no guest may see. A workspace hides a folder of this name.
+    pub fn keys(&self) -> PathBuf {
+        self.path.join(".keiki-keys")
+    }
+
+    /// The audit log.
+    pub fn audit(&self) -> PathBuf {
+        self.path.join("audit")
     }
 
     pub(crate) fn templates(&self) -> PathBuf {

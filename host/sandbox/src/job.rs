@@ -75,6 +75,8 @@ pub struct Job {
     /// Whether no more code will follow, so that the interpreter should join its threads, run its
     /// exit handlers and flush its files.
     pub last: bool,
+    /// Whether a command's first event is [`Event::Started`](crate::Event::Started).
+    pub announce: bool,
 }
 
 impl Job {
@@ -93,6 +95,7 @@ impl Job {
             memory_bytes: None,
             pids: None,
             last: false,
+            announce: false,
         }
     }
 
@@ -139,6 +142,7 @@ impl Job {
                     stdin: self.stdin,
                     limits,
                     terminal: self.terminal.map(Into::into),
+                    announce: self.announce,
                     ..Exec::default()
                 };
                 return Request::Exec(id, exec);

@@ -23,6 +23,8 @@ pub enum Stream {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
+    /// A command that was to be [announced](crate::Job::announce) is running, with this id in the guest.
+    Started(JobId, u32),
     /// A job has written these bytes. A character may be split between two such events.
     Output(JobId, Stream, Vec<u8>),
     /// A job has room for more input.
@@ -179,7 +181,7 @@ impl Collector {
     pub(crate) fn take(&mut self, event: Event) -> Option<Output> {
         match event {
             Event::Output(_, stream, bytes) => self.0.get_mut(stream as usize)?.push(&bytes),
-            Event::InputRoom(_) => {}
+            Event::InputRoom(_) | Event::Started(..) => {}
             Event::Finished(_, outcome) => {
                 let [stdout, stderr, results] = std::mem::take(&mut self.0);
                 return Some(Output {

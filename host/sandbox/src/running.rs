@@ -67,7 +67,7 @@ impl Sandbox {
         self.session.flush();
         self.session.track(id, turn, timeout);
         if matches!(request, Request::File(..)) {
-            self.session.make_private(id);
+            self.session.set_private(id, true);
         }
         Ok(id)
     }
@@ -114,6 +114,12 @@ impl Sandbox {
                 return Ok(None);
             }
         }
+    }
+
+    /// Keeps a job's events from [`next_event`](Self::next_event), or lets them go again. Once they
+    /// fill its window, the guest stalls that job and no other.
+    pub fn hold_back(&mut self, id: JobId, is_held: bool) {
+        self.session.set_private(id, is_held);
     }
 
     /// How many bytes [`write_input`](Self::write_input) would take now.

@@ -71,6 +71,8 @@ struct JobState {
     turn: Option<Turn>,
     /// The caller has yet to take the event that says so.
     has_ended: bool,
+    /// Whether the guest has said so, which counts only once.
+    has_started: bool,
     timeout: Option<Duration>,
     /// When the guest should end the job. A cell has none until those before it have ended.
     deadline: Option<Instant>,
@@ -173,6 +175,7 @@ impl Session {
         let state = JobState {
             turn,
             has_ended: false,
+            has_started: false,
             timeout,
             deadline: None,
             grace: GRACE,
@@ -203,10 +206,18 @@ impl Session {
     }
 
     /// Keeps a job's events from those who ask for any job's.
-    pub(crate) fn make_private(&mut self, id: JobId) {
-        self.jobs
-            .entry(id)
-            .and_modify(|job| job.audience = Audience::Owner);
+    pub(crate) fn set_private(&mut self, id: JobId, is_private: bool) {
+        if let Some(job) = self
+            .jobs
+            .get_mut(&id)
+            .filter(|it| it.audience != Audience::Nobody)
+        {
+            job.audience = if is_private {
+                Audience::Owner
+            } else {
+                Audience::Anyone
+            };
+        }
     }
 
     /// Expects no more frames about a job, and returns the events that are left.
@@ -298,6 +309,7 @@ impl Session {
             Event::Output(_, stream, bytes) => self.consumed(id, *stream, bytes.len()),
             Event::Finished(..) => drop(self.jobs.remove(&id)),
             Event::InputRoom(_) => job.has_room_event = false,
+            Event::Started(..) => {}
         }
         Some(event)
     }
@@ -406,6 +418,11 @@ impl Session {
                 let job = self.running(id)?;
                 job.input_room = WINDOW.min(job.input_room + credit.bytes as usize);
                 self.announce_room(id);
+            }
+            Frame::Started(id, started) => {
+                if !std::mem::replace(&mut self.running(id)?.has_started, true) {
+                    self.report(id, Event::Started(id, started.pid));
+                }
             }
             Frame::Exit(id, exit) => self.finish(id, exit.into())?,
             Frame::Failed(id, failure) => self.finish(id, failure.into())?,

@@ -219,6 +219,16 @@ impl Template {
         self.manifest.root.seed.as_deref()
     }
 
+    /// The `USER[:GROUP]` that its jobs run as. Empty means root.
+    pub fn user(&self) -> &str {
+        &self.manifest.root.settings.user
+    }
+
+    /// The directory in which its image has jobs start, if it names one.
+    pub fn directory(&self) -> Option<&Path> {
+        self.manifest.root.workdir().or(self.seed())
+    }
+
     /// What its image says to put before a command. [`Job::command`](crate::Job::command) does not.
     pub fn entrypoint(&self) -> &[String] {
         &self.manifest.root.settings.entrypoint

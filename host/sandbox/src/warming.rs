@@ -117,7 +117,7 @@ fn run_until_ready(
                 Event::Finished(_, outcome) => {
                     return Err(Error::failed("the start command", outcome, said));
                 }
-                Event::InputRoom(_) => {}
+                Event::InputRoom(_) | Event::Started(..) => {}
             }
             if Instant::now() > pause {
                 break;

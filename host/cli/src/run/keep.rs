@@ -22,7 +22,7 @@ use crate::notice;
 pub(super) struct Args {
     /// Write the workspace's changes to FILE, as a git patch
     #[arg(long, value_name = "FILE", group = "changes")]
-    patch: Option<PathBuf>,
+    pub(super) patch: Option<PathBuf>,
     /// Write the changed files themselves into DIR
     #[arg(long, value_name = "DIR", group = "changes")]
     output: Option<PathBuf>,
@@ -231,7 +231,7 @@ fn write_patch(sandbox: &mut Sandbox, options: &PatchOptions, path: &Path) -> Re
 }
 
 /// The regular file that `path` names or would name, unless it stands for an open descriptor.
-fn replaceable(path: &Path) -> Option<PathBuf> {
+pub(super) fn replaceable(path: &Path) -> Option<PathBuf> {
     let streams = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
     match path.canonicalize() {
         _ if streams.iter().any(|it| path.starts_with(it)) => None,

@@ -12,6 +12,7 @@ mod relay;
 mod report;
 mod script;
 mod source;
+mod trail;
 mod workspace;
 
 use std::io::Write;
@@ -29,6 +30,7 @@ use self::ports::Ports;
 use self::relay::Running;
 use self::report::Report;
 use self::source::Source;
+use self::trail::Trail;
 use crate::carried::Files;
 use crate::host::{self, Needs};
 use crate::network::Values;
@@ -122,7 +124,10 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     report.loaded();
     host::warn_of(snapshot.jail_gaps());
 
+    let trail = Trail::open(&home)?;
+    options.network.observer = Some(trail.observer(options.network.observer.take()));
     let mut sandbox = spawn(&snapshot, &options)?;
+    trail.begin(sandbox.id(), &job)?;
     report.run_id = Some(sandbox.id().into());
     for (path, bytes) in neighbours {
         sandbox.files().write(path, bytes)?;
@@ -147,6 +152,7 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     if outcome.is_ok() && signals.status().is_none() {
         sandbox.settle_network(SETTLE_TIME);
     }
+    trail.end(outcome.as_ref().ok(), &report.digests);
     report.denied = sandbox.take_denials();
     let outcome = outcome.inspect_err(|_| args.keep.tell_of_loss())?;
     ports.finish();
@@ -179,6 +185,9 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     }
     let written = args.keep.write(&mut sandbox, is_copy, &mut report.kept);
     report.kept.tell();
+    (args.keep.patch.iter().filter(|_| written.is_ok()))
+        .for_each(|it| trail.note_file("patch", it));
+    (report.artifacts.saved.iter()).for_each(|it| trail.note_file("artifact", it));
     (saved.and(written))
         .with_context(|| format!("the job ended with status {}", outcome.status))?;
     if args.json {

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
+use keiki_audit::Digest;
 use keiki_sandbox::{Event, JobId, Outcome, Sandbox};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -89,7 +90,7 @@ pub(super) fn relay(
                 }
                 ports.inspect(|it| it.accept(sandbox));
                 if input.is_some() {
-                    input_is_open = forward_input(sandbox, id)?;
+                    input_is_open = forward_input(sandbox, id, &mut report.digests.stdin)?;
                 }
             }
         }
@@ -97,7 +98,7 @@ pub(super) fn relay(
 }
 
 /// Moves the input that is ready. Returns whether there may be more.
-fn forward_input(sandbox: &mut Sandbox, id: JobId) -> Result<bool> {
+fn forward_input(sandbox: &mut Sandbox, id: JobId, digest: &mut Digest) -> Result<bool> {
     let stdin = io::stdin();
     if poll(
         &mut [PollFd::new(&stdin, PollFlags::IN)],
@@ -115,7 +116,7 @@ fn forward_input(sandbox: &mut Sandbox, id: JobId) -> Result<bool> {
             sandbox.close_input(id);
             return Ok(false);
         }
-        Ok(_) => drop(sandbox.write_input(id, &chunk)),
+        Ok(_) => digest.update(chunk.split_at(sandbox.write_input(id, &chunk)).0),
         Err(Errno::AGAIN | Errno::INTR) => {}
         Err(error) => return Err(error).context("cannot read standard input"),
     }

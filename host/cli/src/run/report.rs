@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::artifacts::Artifacts;
 use super::keep::Kept;
 use super::output::write_all;
+use super::trail::Digests;
 use crate::signals::Signals;
 use crate::{FAILURE, notice};
 
@@ -22,6 +23,7 @@ pub(super) struct Report {
     pub(super) kept: Kept,
     pub(super) artifacts: Artifacts,
     pub(super) denied: Vec<egress::Event>,
+    pub(super) digests: Digests,
     reader: ResultReader,
     raised: Option<CellResult>,
     began: Instant,
@@ -41,6 +43,7 @@ impl Report {
             artifacts: Artifacts::default(),
             reader: ResultReader::default(),
             denied: Vec::new(),
+            digests: Digests::default(),
             raised: None,
             began: Instant::now(),
             loaded: None,
@@ -61,6 +64,7 @@ impl Report {
         bytes: &[u8],
         signals: &Signals,
     ) -> io::Result<()> {
+        self.digests.update(stream, bytes);
         match (stream, self.json) {
             (Stream::Stdout, false) => return write_all(io::stdout(), bytes, signals),
             (Stream::Stderr, false) => return write_all(io::stderr(), bytes, signals),

@@ -107,7 +107,8 @@ impl fmt::Debug for Authority {
     }
 }
 
-pub(crate) fn provider() -> Arc<CryptoProvider> {
+/// The cryptography of all of keiki's TLS.
+pub fn provider() -> Arc<CryptoProvider> {
     #[allow(
         deprecated,
         reason = "ring has no post-quantum key exchange, but the alternative takes minutes to compile"

@@ -6,6 +6,6 @@ mod echoes;
 mod substitute;
 
 pub use self::authority::Authority;
-pub(crate) use self::authority::provider;
+pub use self::authority::provider;
 pub(crate) use self::echoes::{Echoes, Scrubber};
 pub(crate) use self::substitute::substitute;

@@ -31,6 +31,7 @@ pub(crate) enum Standing {
 
 impl Policy {
     pub(crate) fn admit_lookup(&self, host: &Host) -> Result<(), Objection> {
+        self.withheld.check(host, None)?;
         match self.rules.iter().any(|it| it.covers(host))
             || self.grants.iter().any(|it| it.host == *host)
         {
@@ -40,6 +41,7 @@ impl Policy {
     }
 
     pub(crate) fn admit(&self, host: &Host, port: u16) -> Result<Depth, Objection> {
+        self.withheld.check(host, None)?;
         if self
             .grants
             .iter()
@@ -70,6 +72,7 @@ impl Policy {
         port: u16,
         standing: Standing,
     ) -> Result<(), Objection> {
+        self.withheld.check(host, Some(address))?;
         let bare = Host::Address(address::reached(address));
         let is_single = |rule: &Rule| matches!(rule.hosts, Hosts::Range(it) if it.prefix_len() == it.max_prefix_len());
         let is_given = self.pinned(host) == Some(address)

@@ -9,6 +9,7 @@ mod rule;
 mod secret;
 #[cfg(test)]
 mod tests;
+mod withheld;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -37,6 +38,7 @@ pub struct Policy {
     #[serde(skip)]
     values: BTreeMap<String, Value>,
     pins: BTreeMap<String, IpAddr>,
+    withheld: withheld::Withheld,
     /// How much the sandbox may use.
     pub limits: Limits,
 }

@@ -235,3 +235,28 @@ fn a_wrong_file_names_its_line() {
     }
     assert!(parse(format!("allow = {}", "[".repeat(100_000))).is_err());
 }
+
+#[test]
+fn withholding_only_takes_away() {
+    let mut policy = policy(&["*.a.test"]);
+    let reaches = |policy: &Policy, name, last| {
+        let address = [1, 1, 1, last].into();
+        policy.admit(&host(name), 443).is_ok()
+            && policy
+                .admit_address(&host(name), address, 443, Standing::Foreign)
+                .is_ok()
+    };
+    policy
+        .withhold(&["0.0.0.0/0"], &["x.a.test", "b.test"])
+        .unwrap();
+    assert_eq!(
+        ["x.a.test", "y.a.test", "b.test"].map(|it| reaches(&policy, it, 1)),
+        [true, false, false]
+    );
+    assert!(policy.admit_lookup(&host("y.a.test")).is_err());
+    policy.withhold(&["1.1.1.0/24"], &["1.1.1.2"]).unwrap();
+    assert_eq!(
+        [1, 2].map(|it| reaches(&policy, "y.a.test", it)),
+        [false, true]
+    );
+}

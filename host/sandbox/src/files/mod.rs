@@ -9,7 +9,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use keiki_protocol::{Entry, FileAction, FileJob, Request};
+use keiki_protocol::{Entry, FileAction, FileJob, JobId, Request};
 
 use self::streams::Task;
 pub use self::streams::{FileReader, FileWriter};
@@ -67,6 +67,15 @@ impl Sandbox {
             owner: String::new(),
             sandbox: self,
         }
+    }
+
+    /// Starts work on files as a job like any other, for a caller that cannot wait for it.
+    /// `docs/protocol.md` says what its streams hold.
+    pub fn start_file_job(&mut self, job: FileJob) -> Result<JobId> {
+        let id = self.next_id();
+        self.submit(id, &Request::File(id, job), None, None)?;
+        self.hold_back(id, false);
+        Ok(id)
     }
 }
 

@@ -57,7 +57,7 @@ impl Progress {
             }
             Some(Event::Output(_, _, bytes)) => self.said.push(&bytes),
             Some(Event::Finished(_, outcome)) => self.outcome = Some(outcome),
-            Some(Event::InputRoom(_)) => {}
+            Some(Event::InputRoom(_) | Event::Started(..)) => {}
             None => return Ok(false),
         }
         Ok(true)
@@ -103,7 +103,7 @@ impl Progress {
 
     fn failure(&self, source: io::Error) -> Error {
         let action = match self.action {
-            FileAction::Stat => "examine",
+            FileAction::Stat | FileAction::Usage => "examine",
             FileAction::Read => "read",
             FileAction::Write => "write",
             FileAction::List => "list",

@@ -1,0 +1,140 @@
+//! What `keiki run` writes to the audit log.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use keiki_audit::{Digest, Excerpt, Log, Scope};
+use keiki_sandbox::egress::Observer;
+use keiki_sandbox::{Home, Job, Outcome, Program, Stream};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::notice;
+
+const TENANT: &str = "local";
+
+/// The log, and the sandbox's id once it has one.
+#[derive(Clone)]
+pub(super) struct Trail(Arc<(Log, OnceLock<String>)>);
+
+/// Of all that has passed to and from a job.
+#[derive(Default)]
+pub(super) struct Digests {
+    pub(super) stdin: Digest,
+    stdout: Digest,
+    stderr: Digest,
+    results: Digest,
+}
+
+impl Digests {
+    pub(super) fn update(&mut self, stream: Stream, bytes: &[u8]) {
+        match stream {
+            Stream::Stdout => self.stdout.update(bytes),
+            Stream::Stderr => self.stderr.update(bytes),
+            _ => self.results.update(bytes),
+        }
+    }
+}
+
+impl Trail {
+    pub(super) fn open(home: &Home) -> Result<Self> {
+        let log =
+            Log::open(&home.audit()).context("cannot write the audit log, so nothing is run")?;
+        Ok(Self(Arc::new((log, OnceLock::new()))))
+    }
+
+    /// Records each connection, and passes it on to `next`.
+    pub(super) fn observer(&self, next: Option<Observer>) -> Observer {
+        // The proxy's threads may outlast the run, and must not keep the log from being closed.
+        let trail = Arc::downgrade(&self.0);
+        Observer::new(move |event| {
+            trail
+                .upgrade()
+                .into_iter()
+                .for_each(|it| Self(it).note("network", event));
+            next.iter().for_each(|it| it.tell(event));
+        })
+    }
+
+    /// On failure, the job must not be started.
+    pub(super) fn begin(&self, sandbox: &str, job: &Job) -> Result<()> {
+        self.0.1.get_or_init(|| sandbox.into());
+        let (kind, field, text) = match &job.program {
+            Program::Command(argv) => (
+                "command",
+                "argv",
+                Excerpt::of(&Vec::from_iter(argv.iter().map(|it| it.as_bytes())).join(&0)),
+            ),
+            Program::Code(code) => ("cell", "code", Excerpt::of(code.as_bytes())),
+            Program::Script { source, .. } => ("cell", "code", Excerpt::of(source)),
+            _ => anyhow::bail!("the audit log has no form for such a job"),
+        };
+        let details = json!({
+            field: text,
+            "user": job.user,
+            "directory": job.directory.as_ref().map(|it| it.to_string_lossy()),
+            "variables": Vec::from_iter(job.env.iter().map(|it| it.0.to_string_lossy())),
+        });
+        self.write(kind, &details)
+            .context("cannot write the audit log, so nothing is run")
+    }
+
+    /// Without an `outcome`, the sandbox has stopped first.
+    pub(super) fn end(&self, outcome: Option<&Outcome>, digests: &Digests) {
+        let Digests {
+            stdin,
+            stdout,
+            stderr,
+            results,
+        } = digests;
+        let details = json!({
+            "status": outcome.map(|it| it.status),
+            "reason": outcome.map_or(json!("stopped"), |it| json!(it.reason)),
+            "stdin": stdin, "stdout": stdout, "stderr": stderr, "results": results,
+        });
+        self.note("exit", &details);
+    }
+
+    /// Records a patch or an artifact, unless it has gone to a stream and cannot be read back.
+    pub(super) fn note_file(&self, kind: &str, path: &Path) {
+        let digest = || {
+            let (mut file, mut digest, mut buffer) =
+                (File::open(path)?, Digest::default(), vec![0; 64 << 10]);
+            while let count @ 1.. = file.read(&mut buffer)? {
+                digest.update(buffer.split_at(count).0);
+            }
+            io::Result::Ok(digest)
+        };
+        let digest = super::keep::replaceable(path).and_then(|_| digest().ok());
+        self.note(
+            kind,
+            &json!({"path": path.to_string_lossy(), "digest": digest}),
+        );
+    }
+
+    fn note(&self, kind: &str, details: &impl Serialize) {
+        if let Err(error) = self.write(kind, details) {
+            notice(format_args!(
+                "warning: the audit log lacks a record: {error}"
+            ));
+        }
+    }
+
+    fn write(&self, kind: &str, details: &impl Serialize) -> keiki_audit::Result<()> {
+        let (log, id) = &*self.0;
+        let id = id.get().map_or("", String::as_str);
+        log.append(
+            Scope {
+                tenant: TENANT,
+                sandbox: id,
+                run: id,
+            },
+            kind,
+            details,
+        )
+    }
+}

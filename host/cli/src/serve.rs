@@ -1,0 +1,223 @@
+//! `keiki serve` and `keiki key`.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::num::NonZeroU32;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use keiki_emulator::{Choice, Errand, Placement, choose, run_errand};
+use keiki_sandbox::{Home, Network, Template};
+use keiki_service::{Keys, Quotas, Settings};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use crate::carried::Files;
+use crate::host::{self, Emulation, Needs};
+use crate::signals::Signals;
+use crate::{network, notice, progress, units};
+
+/// Set for the keiki in the emulated host, whose port the one outside has bound.
+const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
+const EMULATED_MEMORY_BYTES: u64 = 8 << 30;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The address and the port to listen on
+    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7483")]
+    listen: SocketAddr,
+    /// Serve TLS with this chain of certificates, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// And this key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Tell clients that sandboxes are at PORT-ID.NAME
+    #[arg(long, value_name = "NAME")]
+    domain: Option<String>,
+    /// The clones of each template in use to keep ready
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    pool: usize,
+    /// Remove audit records that are older than this [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    audit_retention: Option<Duration>,
+
+    /// Its live sandboxes
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 1000,
+        help_heading = "Each tenant"
+    )]
+    max_sandboxes: usize,
+    /// The RAM of their machines together, used or not
+    #[arg(long, value_name = "SIZE", default_value = "1T", value_parser = units::size, help_heading = "Each tenant")]
+    max_memory: u64,
+    /// Its paused sandboxes and snapshots on disk
+    #[arg(long, value_name = "SIZE", default_value = "100G", value_parser = units::size, help_heading = "Each tenant")]
+    max_storage: u64,
+    /// Its requests in a second
+    #[arg(
+        long,
+        value_name = "N",
+        default_value = "5000",
+        help_heading = "Each tenant"
+    )]
+    max_rate: NonZeroU32,
+    /// The longest timeout of a sandbox
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = units::duration, help_heading = "Each tenant")]
+    max_lifetime: Duration,
+
+    #[command(flatten)]
+    network: network::Args,
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum KeyCommand {
+    /// Make a key, and print it; it cannot be shown again
+    Create {
+        /// Whose it is; a tenant sees nothing of another's
+        tenant: String,
+    },
+    /// List the keys
+    #[command(visible_alias = "ls")]
+    List,
+    /// Remove a key; a running service refuses it within a second
+    Revoke {
+        /// Its id in the list
+        id: String,
+    },
+}
+
+pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
+    let (home, placement, mut files) = (Home::from_env()?, choose(choice)?, Files::default());
+    if let Placement::Emulate { because: Some(kvm) } = &placement {
+        bail!("{kvm}; --host emulated serves all the same, slowly and with no security boundary");
+    }
+    if args.network.has_log() {
+        bail!("a service's connections are in its audit log: `keiki audit export --kind network`");
+    }
+    let text = args
+        .network
+        .policy
+        .as_ref()
+        .map(|it| files.read(it))
+        .transpose()?;
+    let mut network = Network::from(args.network.policy(
+        text.as_deref(),
+        None,
+        &Default::default(),
+    )?);
+    let is_relaunched = keiki_emulator::is_inside() && std::env::var_os(BOUND_VARIABLE).is_some();
+    let listener = match is_relaunched {
+        true => keiki_emulator::listener(0),
+        false => TcpListener::bind(args.listen),
+    };
+    let listener = listener.with_context(|| format!("cannot listen on {}", args.listen))?;
+    network.uplink = Some(
+        network::uplink()?
+            .guard_api(listener.local_addr()?.port())
+            .into(),
+    );
+    let template = progress::watch(signals, |build| {
+        Template::open_or_build(&home, "python", build)
+    })?;
+    let (keys, machine) = (Keys::new(&home), template.machine());
+    if keys.is_new() {
+        notice(format_args!(
+            "made the first API key, which is not shown again: {}",
+            keys.create("default")?
+        ));
+    }
+    if placement != Placement::Here {
+        let needs = Needs {
+            env: [
+                files.into_carried(),
+                vec![(BOUND_VARIABLE.into(), "1".into())],
+            ]
+            .concat(),
+            listeners: vec![Arc::new(listener)],
+            outside: Some(network::OUTSIDE),
+            emulation: Emulation {
+                memory_bytes: Some(EMULATED_MEMORY_BYTES),
+                ..Emulation::default()
+            },
+            ..Needs::new(&home, &machine)
+        };
+        return Ok(host::delegate(&placement, needs, signals)?.unwrap_or_default());
+    }
+
+    host::warn_of(progress::watch(signals, |build| template.warm(&machine, build))?.jail_gaps());
+    let mut descriptors = getrlimit(Resource::Nofile);
+    descriptors.current = descriptors.maximum;
+    setrlimit(Resource::Nofile, descriptors).context("cannot raise the limit on open files")?;
+    tracing_subscriber::fmt()
+        .json()
+        .flatten_event(true)
+        .with_writer(io::stderr)
+        .init();
+    let url = format!(
+        "http{}://{}",
+        args.tls_cert.as_ref().map_or("", |_| "s"),
+        listener.local_addr()?
+    );
+    let bell: OwnedFd = signals
+        .bell()
+        .context("cannot wait for signals")?
+        .try_clone_to_owned()?;
+    keiki_service::serve(
+        args.settings(home, network),
+        listener,
+        || notice(format_args!("serving at {url}")),
+        move || while poll(&mut [PollFd::new(&bell, PollFlags::IN)], None).is_err() {},
+    )?;
+    Ok(0)
+}
+
+impl Args {
+    fn settings(&self, home: Home, network: Network) -> Settings {
+        Settings {
+            home,
+            tls: self.tls_cert.clone().zip(self.tls_key.clone()),
+            domain: self.domain.clone(),
+            pool: self.pool,
+            network,
+            quotas: Quotas {
+                sandboxes: self.max_sandboxes,
+                memory_bytes: self.max_memory,
+                storage_bytes: self.max_storage,
+                rate: self.max_rate,
+                lifetime: self.max_lifetime,
+            },
+            audit_retention: self.audit_retention,
+            read_file,
+        }
+    }
+}
+
+/// The emulated host's share would give what it has cached of a key that has been revoked.
+fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+    match keiki_emulator::has_outside() {
+        true => Ok(run_errand(&Errand::Read(path.into()))?.0),
+        false => std::fs::read(path),
+    }
+}
+
+pub(crate) fn key(command: &KeyCommand) -> Result<u8> {
+    let (keys, mut output) = (Keys::new(&Home::from_env()?), io::stdout());
+    match command {
+        KeyCommand::Create { tenant } => writeln!(output, "{}", keys.create(tenant)?)?,
+        KeyCommand::Revoke { id } => keys.revoke(id)?,
+        KeyCommand::List => {
+            writeln!(output, "ID            CREATED               TENANT")?;
+            for key in keys.list()? {
+                let created = humantime::format_rfc3339_seconds(key.created.into());
+                writeln!(output, "{}  {created}  {}", key.id, key.tenant)?;
+            }
+        }
+    }
+    Ok(0)
+}

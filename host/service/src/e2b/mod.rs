@@ -1,0 +1,108 @@
+//! E2B's protocol, translated on the host.
+//!
+//! A request is for the service itself, or for a port of one sandbox. Two of those ports are
+//! served here and not by the guest: that of E2B's daemon, with `process`, `filesystem`, `watch` and
+//! `transfer`, and that of its `code` interpreter.
+
+mod code;
+mod filesystem;
+mod listing;
+mod metrics;
+mod ports;
+mod process;
+mod rpc;
+mod sandboxes;
+mod streaming;
+mod target;
+mod transfer;
+mod visit;
+mod watch;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use tower_service::Service;
+
+use self::target::Target;
+use crate::error::{Refusal, Reply};
+use crate::fleet::Fleet;
+use crate::health;
+
+const DAEMON_PORT: u16 = 49983;
+const CODE_PORT: u16 = 49999;
+/// The SDKs choose what to ask of the daemon by this.
+const DAEMON_VERSION: &str = "0.6.4";
+
+/// What clients have left with a sandbox, and that is not stored.
+#[derive(Default)]
+pub(crate) struct Session {
+    watchers: watch::Watchers,
+    samples: metrics::Samples,
+}
+
+#[derive(Clone)]
+pub(crate) struct Api {
+    fleet: Arc<Fleet>,
+    service: Router,
+    daemon: Router,
+    code: Router,
+}
+
+impl Api {
+    pub(crate) fn new(fleet: &Arc<Fleet>) -> Self {
+        let service = sandboxes::routes()
+            .merge(listing::routes())
+            .merge(metrics::routes())
+            .merge(health::routes());
+        let daemon = process::routes()
+            .merge(filesystem::routes())
+            .merge(watch::routes())
+            .merge(transfer::routes());
+        let finish = |routes: Router| {
+            routes
+                .fallback(unserved)
+                .method_not_allowed_fallback(unserved)
+        };
+        Self {
+            fleet: fleet.clone(),
+            service: finish(service.with_state(fleet.clone())),
+            daemon: finish(daemon.route("/health", get(StatusCode::NO_CONTENT))),
+            code: finish(code::routes()),
+        }
+    }
+
+    pub(crate) async fn answer(self, request: Request) -> Response {
+        let is_rpc = rpc::is_rpc(request.uri().path());
+        match self.route(request).await {
+            Ok(response) => response,
+            Err(refusal) if is_rpc => rpc::Failure::from(refusal).into_response(),
+            Err(refusal) => refusal.into_response(),
+        }
+    }
+
+    async fn route(mut self, mut request: Request) -> Reply<Response> {
+        let router = match Target::of(&request, &self.fleet)? {
+            None => &mut self.service,
+            Some(target) => {
+                let port = target.port;
+                let visit = target.enter(&self.fleet).await?;
+                request.extensions_mut().insert(visit.clone());
+                match port {
+                    DAEMON_PORT => &mut self.daemon,
+                    CODE_PORT => &mut self.code,
+                    _ => return ports::forward(&visit, port, request).await,
+                }
+            }
+        };
+        let Ok(response) = router.call(request).await;
+        Ok(response)
+    }
+}
+
+async fn unserved(method: Method, uri: Uri) -> Refusal {
+    Refusal::unserved(format_args!("{method} {}", uri.path()))
+}

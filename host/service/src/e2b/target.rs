@@ -1,0 +1,165 @@
+//! Which sandbox a request is for, and whether it may enter.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::http::{Method, StatusCode};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use sha2::{Digest, Sha256};
+use time::OffsetDateTime;
+
+use super::visit::Visit;
+use super::{CODE_PORT, DAEMON_PORT};
+use crate::error::{Refusal, Reply};
+use crate::fleet::{Fleet, Slot};
+use crate::record::State;
+use crate::request::{Query, header};
+use crate::token::is_same;
+
+pub(super) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
+/// What a sandbox gets when a request resumes it.
+const RESUMED_LIFETIME: Duration = Duration::from_secs(300);
+
+pub(super) struct Target {
+    slot: Arc<Slot>,
+    pub(super) port: u16,
+}
+
+impl Target {
+    /// Returns nothing for a request to the service itself.
+    pub(super) fn of(request: &Request, fleet: &Fleet) -> Reply<Option<Self>> {
+        let signed = Signed::of(request)?;
+        let (slot, port) = match (address(request)?, &signed) {
+            (Some((id, port)), _) => (fleet.get(id).ok_or_else(Refusal::gone)?, port),
+            // With one URL for all sandboxes, only its signature says whose file it is.
+            (None, Some(signed)) => {
+                let found = fleet
+                    .all()
+                    .into_iter()
+                    .find(|it| signed.is_by(&it.record().token));
+                (
+                    found.ok_or_else(|| Refusal::unauthorized("the signature is wrong"))?,
+                    DAEMON_PORT,
+                )
+            }
+            (None, None) => return Ok(None),
+        };
+        let record = slot.record();
+        let has =
+            |name, own: &str| header(request.headers(), name).is_some_and(|it| is_same(it, own));
+        let has_traffic_token = || has(TRAFFIC_TOKEN, &traffic_token(&record.token));
+        match (port, signed) {
+            (DAEMON_PORT | CODE_PORT, _) if has("x-access-token", &record.token) => {}
+            // The SDKs send only this token with their calls on contexts.
+            (CODE_PORT, _)
+                if request.uri().path().starts_with("/contexts") && has_traffic_token() => {}
+            (DAEMON_PORT, Some(signed)) if signed.is_by(&record.token) => signed.check_time()?,
+            (DAEMON_PORT | CODE_PORT, _) => {
+                return Err(Refusal::unauthorized(
+                    "the sandbox's access token is missing or wrong",
+                ));
+            }
+            _ if record.wish.access.allow_public_traffic != Some(false) || has_traffic_token() => {}
+            _ => {
+                return Err(Refusal::new(
+                    StatusCode::FORBIDDEN,
+                    "the sandbox's traffic access token is missing or wrong",
+                ));
+            }
+        }
+        fleet.admission.count_request(&record.tenant)?;
+        drop(record);
+        Ok(Some(Self { slot, port }))
+    }
+
+    pub(super) async fn enter(self, fleet: &Arc<Fleet>) -> Reply<Visit> {
+        let wakes = {
+            let record = self.slot.record();
+            record.state == State::Paused && record.wish.auto_resume
+        };
+        if wakes {
+            let (slot, lifetime) = (
+                self.slot.clone(),
+                RESUMED_LIFETIME.min(fleet.settings.quotas.lifetime),
+            );
+            fleet.labour(move |it| it.resume(&slot, lifetime)).await?;
+        }
+        Visit::new(self.slot)
+    }
+}
+
+/// Opens a guest's own ports, and must not open more.
+pub(super) fn traffic_token(access_token: &str) -> String {
+    crate::token::hex(&Sha256::digest(format!("traffic {access_token}")))
+}
+
+/// The sandbox's id and port, from the headers or from a host name that begins `PORT-ID.`.
+fn address(request: &Request) -> Reply<Option<(&str, u16)>> {
+    let headers = request.headers();
+    if let Some(id) = header(headers, "e2b-sandbox-id") {
+        let port = header(headers, "e2b-sandbox-port").map_or(Ok(DAEMON_PORT), str::parse);
+        return Ok(Some((
+            id,
+            port.map_err(|_| Refusal::bad("E2b-Sandbox-Port: expected a port"))?,
+        )));
+    }
+    let by_name = || {
+        let host = request.uri().host().or(header(headers, "host"))?;
+        let (port, id) = host.split_once('.')?.0.split_once('-')?;
+        Some((id, port.parse().ok()?)).filter(|_| !id.contains('-'))
+    };
+    Ok(by_name())
+}
+
+/// A URL that lets its holder read or write one file.
+struct Signed {
+    query: Query,
+    operation: &'static str,
+    expiry: Option<i64>,
+}
+
+impl Signed {
+    fn of(request: &Request) -> Reply<Option<Self>> {
+        if request.uri().path() != "/files" {
+            return Ok(None);
+        }
+        let query = Query::parse(request.uri().query().unwrap_or_default());
+        let operation = if request.method() == Method::POST {
+            "write"
+        } else {
+            "read"
+        };
+        let expiry = query.number("signature_expiration")?;
+        Ok(query.get("signature").is_some().then_some(Self {
+            query,
+            operation,
+            expiry,
+        }))
+    }
+
+    fn is_by(&self, token: &str) -> bool {
+        let part = |name| self.query.get(name).unwrap_or_default();
+        let expiry = self.expiry.map(|it| format!(":{it}")).unwrap_or_default();
+        let text = format!(
+            "{}:{}:{}:{token}{expiry}",
+            part("path"),
+            self.operation,
+            part("username")
+        );
+        is_same(
+            part("signature"),
+            &format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(Sha256::digest(text))),
+        )
+    }
+
+    fn check_time(&self) -> Reply<()> {
+        match self.expiry {
+            Some(time) if time < OffsetDateTime::now_utc().unix_timestamp() => {
+                Err(Refusal::unauthorized("signature is already expired"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

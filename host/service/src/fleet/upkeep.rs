@@ -1,0 +1,121 @@
+//! What the service does unasked: timeouts, dead machines, retention, and its own end.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use time::OffsetDateTime;
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::{Fleet, Slot, lock};
+use crate::error::Reply;
+use crate::record::State;
+
+const TICK: Duration = Duration::from_millis(250);
+const CHORE_TIME: Duration = Duration::from_secs(5);
+/// How long a client can still be told that its sandbox was lost.
+const MOURNING_TIME: Duration = Duration::from_secs(24 * 3600);
+
+impl Fleet {
+    /// Never returns.
+    pub(crate) async fn look_after(self: &Arc<Self>) {
+        let (mut ticks, mut chores, mut under_way) =
+            (interval(TICK), interval(CHORE_TIME), HashMap::new());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        chores.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                _ = chores.tick() => {
+                    let fleet = self.clone();
+                    under_way.entry(String::new()).or_insert_with(|| tokio::task::spawn_blocking(move || fleet.do_chores()));
+                }
+                _ = ticks.tick() => {
+                    under_way.retain(|_, task| !task.is_finished());
+                    for slot in self.all().into_iter().filter(|it| is_due(it)) {
+                        let (fleet, id) = (self.clone(), slot.trail.sandbox().to_owned());
+                        under_way.entry(id).or_insert_with(|| tokio::spawn(async move {
+                            // A failure has been logged, and the next tick tries again.
+                            let _ = fleet.labour(move |fleet| fleet.retire(&slot)).await;
+                        }));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Pauses every live sandbox. Returns how many could not be.
+    pub(crate) async fn drain(self: &Arc<Self>) -> usize {
+        const AT_ONCE: usize = 4;
+        self.is_draining.store(true, Ordering::SeqCst);
+        // Each sandbox that is being made has a seat, and is here once that work has ended.
+        self.admission.close().await;
+        let (mut tasks, mut lost) = (JoinSet::new(), 0);
+        let mut live = self.all().into_iter().filter(|it| it.handle().is_ok());
+        loop {
+            for slot in live.by_ref().take(AT_ONCE - tasks.len()) {
+                let fleet = self.clone();
+                tasks.spawn_blocking(move || {
+                    fleet.pause(&slot).is_ok() || fleet.get(slot.trail.sandbox()).is_none()
+                });
+            }
+            match tasks.join_next().await {
+                Some(done) => lost += usize::from(!done.unwrap_or(false)),
+                None => return lost,
+            }
+        }
+    }
+
+    fn retire(&self, slot: &Slot) -> Reply<()> {
+        let turn = self.turn_of(slot)?;
+        let record = slot.record().clone();
+        if !is_due(slot) {
+            return Ok(());
+        } else if record.state == State::Running && slot.handle().is_err() {
+            return Ok(self.give_up(slot)?);
+        }
+        drop(turn);
+        if record.state == State::Running && record.wish.auto_pause {
+            match self.pause(slot) {
+                Ok(()) => return Ok(()),
+                Err(_) if slot.record().state == State::Paused => return Ok(()),
+                Err(refusal) => tracing::warn!(
+                    sandbox = record.id,
+                    refusal.message,
+                    "ending a sandbox that cannot be paused"
+                ),
+            }
+        }
+        self.kill(slot)
+    }
+
+    fn do_chores(&self) {
+        self.depot.drop_idle();
+        let oldest =
+            (self.settings.audit_retention).and_then(|it| SystemTime::now().checked_sub(it));
+        let kept = oldest.map_or(Ok(0), |it| self.log.retain_since(it));
+        if let Err(error) = kept.and(self.log.sync()) {
+            tracing::error!(?error, "cannot keep up the audit log");
+        }
+    }
+
+    /// The live sandboxes and their RAM.
+    pub(crate) fn load_now(&self) -> (usize, u64) {
+        lock(&self.usage)
+            .values()
+            .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
+    }
+}
+
+fn is_due(slot: &Slot) -> bool {
+    let (state, left) = {
+        let record = slot.record();
+        (record.state, record.ends - OffsetDateTime::now_utc())
+    };
+    match state {
+        State::Running => !left.is_positive() || slot.handle().is_err(),
+        State::Paused => false,
+        State::Lost => -left > MOURNING_TIME,
+    }
+}

@@ -1,0 +1,62 @@
+//! What a supervisor and Prometheus ask.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+
+use crate::admission::check_room;
+use crate::error::{Refusal, Reply};
+use crate::fleet::Fleet;
+use crate::record::State::Paused;
+use crate::request::Tenant;
+
+/// By the first digit of their status.
+static ANSWERS: [AtomicU64; 6] = [const { AtomicU64::new(0) }; 6];
+
+pub(crate) fn count(status: StatusCode) {
+    ANSWERS
+        .get(usize::from(status.as_u16() / 100))
+        .map(|it| it.fetch_add(1, Relaxed));
+}
+
+pub(crate) fn routes() -> Router<Arc<Fleet>> {
+    Router::new()
+        .route("/health", get(StatusCode::NO_CONTENT))
+        .route("/ready", get(ready))
+        .route("/metrics", get(metrics))
+}
+
+async fn ready(State(fleet): State<Arc<Fleet>>) -> Reply<StatusCode> {
+    match fleet.is_draining.load(Relaxed) {
+        true => Err(Refusal::busy("the service is stopping")),
+        false => check_room().map(|()| StatusCode::NO_CONTENT),
+    }
+}
+
+async fn metrics(State(fleet): State<Arc<Fleet>>, _: Tenant) -> String {
+    let (live, bytes) = fleet.load_now();
+    let paused = fleet
+        .all()
+        .iter()
+        .filter(|it| it.record().state == Paused)
+        .count();
+    let answers = (ANSWERS.iter().enumerate().skip(1)).map(|(class, it)| {
+        format!(
+            "keiki_answers_total{{status=\"{class}xx\"}} {}\n",
+            it.load(Relaxed)
+        )
+    });
+    format!(
+        "# TYPE keiki_sandboxes gauge\n\
+         keiki_sandboxes{{state=\"running\"}} {live}\n\
+         keiki_sandboxes{{state=\"paused\"}} {paused}\n\
+         # TYPE keiki_machine_memory_bytes gauge\n\
+         keiki_machine_memory_bytes {bytes}\n\
+         # TYPE keiki_answers_total counter\n{}",
+        String::from_iter(answers)
+    )
+}

@@ -1,0 +1,250 @@
+//! A keeper's jobs: their start, their input, their readers and their record.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::unix::ffi::OsStrExt;
+
+use bytes::{Buf, Bytes};
+use keiki_audit::{Digest, Excerpt};
+use keiki_protocol::{FileAction, FileJob};
+use keiki_sandbox::{Event, Job, JobId, Outcome, Program, Stream};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use super::feed::{Feeder, feed};
+use super::{Feed, Keeper, Piece, Trail};
+use crate::error::{Refusal, Reply};
+
+/// The jobs of one sandbox, and the readers and waiting writers of one job.
+const MAX_JOBS: usize = 1024;
+const MAX_CLIENTS: usize = 64;
+
+/// A command as its client described it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct ProcessConfig {
+    pub(crate) cmd: String,
+    pub(crate) args: Vec<String>,
+    pub(crate) envs: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) cwd: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Process {
+    /// Zero until the guest has said.
+    pub(crate) pid: u32,
+    pub(crate) config: ProcessConfig,
+    pub(crate) tag: Option<String>,
+    pub(crate) has_terminal: bool,
+    pub(crate) has_input: bool,
+}
+
+/// Decides what becomes of a job that nobody reads any more.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Role {
+    /// It runs on, and can be found again.
+    Process(Process),
+    /// It is interrupted.
+    Cell,
+    /// It is killed.
+    File,
+}
+
+pub(super) struct Tracked {
+    pub(super) role: Role,
+    /// Its id in the audit log, unless it only looks.
+    pub(super) run: Option<String>,
+    feeders: Vec<Feeder>,
+    is_held: bool,
+    is_abandoned: bool,
+    /// What is yet to be sent, and who waits for that. Nothing stands for the end.
+    input: VecDeque<(Option<Bytes>, oneshot::Sender<()>)>,
+    /// Of its input, and of each stream.
+    digests: [Digest; 4],
+}
+
+impl Tracked {
+    pub(super) fn new(role: Role, run: Option<String>) -> Self {
+        Self {
+            role,
+            run,
+            feeders: Vec::new(),
+            is_held: false,
+            is_abandoned: false,
+            input: VecDeque::new(),
+            digests: Default::default(),
+        }
+    }
+
+    /// Without an `outcome`, its sandbox has stopped first.
+    pub(super) fn record_end(&self, outcome: Option<&Outcome>, trail: &Trail) {
+        let [stdin, stdout, stderr, results] = &self.digests;
+        if let Some(run) = &self.run {
+            let details = json!({
+                "status": outcome.map(|it| it.status),
+                "reason": outcome.map_or(json!("stopped"), |it| json!(it.reason)),
+                "stdin": stdin, "stdout": stdout, "stderr": stderr, "results": results,
+            });
+            trail.note(run, "exit", &details);
+        }
+    }
+}
+
+impl Keeper {
+    pub(crate) fn start(&mut self, job: &Job, role: Role) -> Reply<Feed> {
+        self.check_room()?;
+        let mut details = json!({
+            "user": job.user,
+            "directory": job.directory.as_ref().map(|it| it.to_string_lossy()),
+            "variables": Vec::from_iter(job.env.iter().map(|it| it.0.to_string_lossy())),
+        });
+        let (kind, field, text) = match &job.program {
+            Program::Command(argv) => (
+                "command",
+                "argv",
+                Vec::from_iter(argv.iter().map(|it| it.as_bytes())).join(&0),
+            ),
+            Program::Code(code) => ("cell", "code", code.clone().into()),
+            _ => return Err(Refusal::unserved("scripts")),
+        };
+        details
+            .as_object_mut()
+            .map(|it| it.insert(field.into(), json!(Excerpt::of(&text))));
+        let run = self.trail.begin(kind, &details)?;
+        let id = self.sandbox.start(job)?;
+        self.jobs.insert(id, Tracked::new(role, Some(run)));
+        self.follow(id)
+    }
+
+    pub(crate) fn start_file_job(&mut self, job: FileJob) -> Reply<(JobId, Feed)> {
+        self.check_room()?;
+        let action = match job.action() {
+            FileAction::Read => Some("read"),
+            FileAction::Write => Some("write"),
+            FileAction::Move => Some("move"),
+            FileAction::Remove => Some("remove"),
+            FileAction::MakeDirectory => Some("mkdir"),
+            _ => None,
+        };
+        let (path, to) = (
+            String::from_utf8_lossy(&job.path),
+            String::from_utf8_lossy(&job.to),
+        );
+        let details =
+            |action| json!({ "action": action, "path": path, "to": to, "user": job.user });
+        let run = action
+            .map(|it| self.trail.begin("file", &details(it)))
+            .transpose()?;
+        let id = self.sandbox.start_file_job(job)?;
+        self.jobs.insert(id, Tracked::new(Role::File, run));
+        Ok((id, self.follow(id)?))
+    }
+
+    /// The job's events from now on.
+    pub(crate) fn follow(&mut self, id: JobId) -> Reply<Feed> {
+        let (feeder, feed) = feed(&self.bell);
+        let job = self.client_of(id, |it| it.feeders.len())?;
+        job.feeders.push(feeder);
+        Ok(feed)
+    }
+
+    /// Queues input, or its end. The answer comes when the guest has room for it, or fails if the
+    /// job ends first.
+    pub(crate) fn give(&mut self, id: JobId, bytes: Option<Bytes>) -> Reply<oneshot::Receiver<()>> {
+        let (post, sent) = oneshot::channel();
+        self.client_of(id, |it| it.input.len())?
+            .input
+            .push_back((bytes, post));
+        Ok(sent)
+    }
+
+    pub(crate) fn processes(&self) -> impl Iterator<Item = (JobId, &Process)> {
+        self.jobs.iter().filter_map(|(id, job)| match &job.role {
+            Role::Process(process) if process.pid != 0 => Some((*id, process)),
+            _ => None,
+        })
+    }
+
+    fn check_room(&self) -> Reply<()> {
+        match self.jobs.len() {
+            ..MAX_JOBS => Ok(()),
+            _ => Err(Refusal::too_many(format_args!(
+                "a sandbox runs at most {MAX_JOBS} jobs at once"
+            ))),
+        }
+    }
+
+    fn client_of(&mut self, id: JobId, count: fn(&Tracked) -> usize) -> Reply<&mut Tracked> {
+        match self.jobs.get_mut(&id) {
+            Some(job) if count(job) < MAX_CLIENTS => Ok(job),
+            Some(_) => Err(Refusal::too_many(format_args!(
+                "a process has at most {MAX_CLIENTS} clients at once"
+            ))),
+            None => Err(Refusal::not_found("the process has ended")),
+        }
+    }
+
+    pub(super) fn tend_jobs(&mut self) {
+        let sandbox = &mut self.sandbox;
+        for (&id, job) in &mut self.jobs {
+            job.feeders.retain(Feeder::is_read);
+            let is_full = job.feeders.iter().any(Feeder::is_full);
+            if std::mem::replace(&mut job.is_held, is_full) != is_full {
+                sandbox.hold_back(id, is_full);
+            }
+            if job.feeders.is_empty() && !std::mem::replace(&mut job.is_abandoned, true) {
+                // If the sandbox has died, its next event says so.
+                let _ = match job.role {
+                    Role::Process(_) => Ok(()),
+                    Role::Cell => sandbox.signal(id, Signal::INT.as_raw()),
+                    Role::File => sandbox.signal(id, Signal::KILL.as_raw()),
+                };
+            }
+            while let Some((mut bytes, post)) = job.input.pop_front() {
+                match &mut bytes {
+                    None => sandbox.close_input(id),
+                    Some(rest) => {
+                        let taken = sandbox.write_input(id, rest);
+                        job.digests[0].update(rest.split_at(taken).0);
+                        rest.advance(taken);
+                    }
+                }
+                if bytes.as_ref().is_some_and(|rest| !rest.is_empty()) {
+                    job.input.push_front((bytes, post));
+                    break;
+                }
+                let _ = post.send(());
+            }
+        }
+    }
+
+    pub(super) fn pass_on(&mut self, event: Event) {
+        let (id, piece) = match event {
+            Event::Started(id, pid) => (id, Piece::Started(pid)),
+            Event::Output(id, stream, bytes) => (id, Piece::Output(stream, bytes.into())),
+            Event::Finished(id, outcome) => (id, Piece::End(outcome)),
+            _ => return,
+        };
+        let Some(job) = self.jobs.get_mut(&id) else {
+            return;
+        };
+        match (&piece, &mut job.role, &mut job.digests) {
+            (Piece::Started(pid), Role::Process(process), _) => process.pid = *pid,
+            (Piece::Output(Stream::Stdout, bytes), _, [_, digest, ..])
+            | (Piece::Output(Stream::Stderr, bytes), _, [.., digest, _])
+            | (Piece::Output(_, bytes), _, [.., digest])
+                if job.run.is_some() =>
+            {
+                digest.update(bytes)
+            }
+            (Piece::End(outcome), ..) => job.record_end(Some(outcome), &self.trail),
+            _ => {}
+        }
+        job.feeders.iter().for_each(|it| it.push(&piece));
+        if matches!(piece, Piece::End(_)) {
+            self.jobs.remove(&id);
+        }
+    }
+}

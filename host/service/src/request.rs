@@ -1,0 +1,131 @@
+//! The parts of a request, each checked once.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Refusal, Reply};
+use crate::fleet::Fleet;
+
+/// Of any body but a file's.
+pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;
+/// How long a client may be silent in the middle of a body.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Whose key the request has.
+pub(crate) struct Tenant(pub(crate) String);
+
+impl FromRequestParts<Arc<Fleet>> for Tenant {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Reply<Self> {
+        let bearer = || header(&parts.headers, "authorization")?.strip_prefix("Bearer ");
+        let key = header(&parts.headers, "x-api-key").or_else(bearer);
+        let tenant = fleet.admission.tenant_of(
+            key.ok_or_else(|| Refusal::unauthorized("the header X-API-Key is missing"))?,
+        )?;
+        fleet
+            .admission
+            .count_request(&tenant)
+            .map(|()| Self(tenant))
+    }
+}
+
+/// A body of JSON. An empty one has no fields.
+pub(crate) struct Payload<T>(pub(crate) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Payload<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Reply<Self> {
+        let (mut chunks, mut bytes) = (Chunks::new(request.into_body()), Vec::new());
+        while let Some(chunk) = chunks.next().await? {
+            check_size(bytes.len() + chunk.len())?;
+            bytes.extend(chunk);
+        }
+        decode(&bytes).map(Self)
+    }
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
+    let mut reader =
+        serde_json::Deserializer::from_slice(if bytes.is_empty() { b"{}" } else { bytes });
+    serde_path_to_error::deserialize(&mut reader).map_err(Refusal::bad)
+}
+
+pub(crate) fn check_size(bytes: usize) -> Reply<()> {
+    match bytes {
+        ..=MAX_BODY_BYTES => Ok(()),
+        _ => Err(Refusal::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format_args!("a message has at most {} MiB", MAX_BODY_BYTES >> 20),
+        )),
+    }
+}
+
+/// A body as it comes.
+pub(crate) struct Chunks(axum::body::BodyDataStream);
+
+impl Chunks {
+    pub(crate) fn new(body: Body) -> Self {
+        Self(body.into_data_stream())
+    }
+
+    pub(crate) async fn next(&mut self) -> Reply<Option<Bytes>> {
+        let next = tokio::time::timeout(PATIENCE, self.next_whenever()).await;
+        next.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body has stalled"))?
+    }
+
+    /// For a stream whose client may have nothing to say for long.
+    pub(crate) async fn next_whenever(&mut self) -> Reply<Option<Bytes>> {
+        self.0.next().await.transpose().map_err(Refusal::bad)
+    }
+}
+
+/// The parameters of a query.
+pub(crate) struct Query(Vec<(String, String)>);
+
+impl Query {
+    pub(crate) fn parse(text: &str) -> Self {
+        Self(
+            form_urlencoded::parse(text.as_bytes())
+                .into_owned()
+                .collect(),
+        )
+    }
+
+    pub(crate) fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        (self.0.iter())
+            .filter(move |it| it.0 == name && !it.1.is_empty())
+            .map(|it| &*it.1)
+    }
+
+    pub(crate) fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        self.all(name).next()
+    }
+
+    pub(crate) fn number<T: FromStr>(&self, name: &str) -> Reply<Option<T>> {
+        let parsed = self.get(name).map(str::parse).transpose();
+        parsed.map_err(|_| Refusal::bad(format_args!("{name}: expected a number")))
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Query {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Reply<Self> {
+        Ok(Self::parse(parts.uri.query().unwrap_or_default()))
+    }
+}
+
+pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
