@@ -40,6 +40,8 @@ struct Carrier {
 }
 
 pub(super) fn main() -> io::Result<()> {
+    // It is the one process of init's that users always see.
+    rustix::thread::set_name(c"keiki-network")?;
     sys::ignore_broken_pipes();
     let [listener, watcher, name_server] = sys::network::inherited_sockets();
     let carrier: &Carrier = Box::leak(Box::new(Carrier {
