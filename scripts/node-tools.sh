@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Keeps the pinned JavaScript linters, and the types that they check against, in target/node-tools.
+# Keeps the pinned JavaScript linters, their types, and the service's test client in target/node-tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

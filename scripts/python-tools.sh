@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Keeps the pinned Python linters, and the libraries that the drivers are tested with, in target/venv.
+# Keeps the pinned Python linters, and the libraries that the tests use, in target/venv.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -123,7 +123,10 @@ impl Conversation {
     fn take(&mut self, only: Option<JobId>) {
         let mut held = BTreeMap::<_, usize>::new();
         while let Some(event) = self.session.take_event(only) {
-            let (Event::Output(id, ..) | Event::InputRoom(id) | Event::Finished(id, _)) = event;
+            let (Event::Output(id, ..)
+            | Event::InputRoom(id)
+            | Event::Started(id, _)
+            | Event::Finished(id, _)) = event;
             assert!(only.is_none_or(|it| it == id));
             if let Event::Output(_, stream, bytes) = &event {
                 let total = held.entry((id, *stream as usize)).or_default();

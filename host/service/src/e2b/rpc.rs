@@ -132,7 +132,7 @@ impl Messages {
     }
 }
 
-/// A refusal ends the stream with its error. A sandbox that has gone breaks it, as the SDKs expect.
+/// A refusal ends the stream with its error.
 pub(super) fn stream<F>(work: impl FnOnce(Messages) -> F) -> Response
 where
     F: Future<Output = Reply<()>> + Send + 'static,
@@ -142,8 +142,13 @@ where
         async move {
             let end = match work.await {
                 Ok(()) => json!({}),
-                Err(refusal) if refusal.status == StatusCode::BAD_GATEWAY => return Err(refusal),
-                Err(refusal) => json!({ "error": Failure(refusal).to_json() }),
+                Err(mut refusal) => {
+                    if refusal.status == StatusCode::BAD_GATEWAY {
+                        refusal.message +=
+                            ": the sandbox was killed or reached its end of life, or was paused";
+                    }
+                    json!({ "error": Failure(refusal).to_json() })
+                }
             };
             outlet.send(envelope(END_OF_STREAM, &end)).await;
             Ok(())

@@ -1,0 +1,37 @@
+"""Each class runs against a new service on the same home."""
+
+import unittest
+
+from e2b import SandboxQuery, SandboxState
+from e2b_code_interpreter import Sandbox
+from sdk import PATIENT, keiki
+
+
+def listed(name):
+    return Sandbox.list(SandboxQuery(metadata={"name": name})).next_items()
+
+
+class Before(unittest.TestCase):
+    def test_two_are_left_running(self):
+        for name in "resumed", "left":
+            box = Sandbox.create(metadata={"name": name}, **PATIENT)
+            self.assertIsNone(box.run_code(f"name = {name!r}").error)
+
+
+class AfterStop(unittest.TestCase):
+    def test_both_were_paused(self):
+        (found,) = listed("resumed")
+        self.assertEqual(found.state, SandboxState.PAUSED)
+        box = Sandbox.connect(found.sandbox_id, **PATIENT)
+        self.assertEqual(box.run_code("name").text, "'resumed'")
+        # This has an emulated host write out its records, which a real one's crash would keep.
+        box.create_snapshot()
+
+
+class AfterCrash(unittest.TestCase):
+    def test_only_the_live_one_is_lost(self):
+        self.assertEqual(listed("resumed"), [])
+        box = Sandbox.connect(listed("left")[0].sandbox_id, **PATIENT)
+        self.assertEqual(box.run_code("name").text, "'left'")
+        box.pause()
+        self.assertIn('"action":"lost"', keiki("audit", "export", "--kind", "sandbox"))
