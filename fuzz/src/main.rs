@@ -19,6 +19,7 @@ mod fuse;
 mod layer;
 mod recipe;
 mod script;
+mod service;
 mod snapshot;
 mod virtio;
 mod vsock;
@@ -42,7 +43,7 @@ macro_rules! targets {
 }
 
 const TARGETS: &[Target] = &targets![
-    virtio, vsock, fuse, frames, snapshot, api, files, layer, recipe, egress
+    virtio, vsock, fuse, frames, snapshot, api, files, layer, recipe, egress, service
 ];
 
 /// Without a name, the program lists the targets and ends.

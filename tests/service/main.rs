@@ -1,12 +1,15 @@
-//! `keiki serve`, through E2B's own SDKs. The clients run here, and the service on KVM or in an
-//! emulated host. `make test` installs the SDKs.
+//! `keiki serve` and `keiki mcp`, through the real SDKs. The clients run here, and the service on
+//! KVM or in an emulated host. `make test` installs the SDKs.
 
 #![expect(clippy::unwrap_used, reason = "this is how tests fail")]
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::{fs, thread};
+use std::thread;
 
 use keiki_emulator::{Choice, Placement, choose};
 use keiki_sandbox::{Build, Home, Template};
@@ -17,13 +20,22 @@ const KEIKI: &str = match option_env!("KEIKI_TESTED_PROGRAM") {
     Some(path) => path,
     None => env!("CARGO_BIN_EXE_keiki"),
 };
+const UNITTEST: &str = "-Bmunittest";
+const NETWORK: &str = "--allow a.test --add-host a.test:127.0.0.1";
 
 fn repository() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
 }
 
-/// A home with the usual one's template, and nothing else of it.
-struct Site(TempDir);
+struct Site {
+    /// It has the usual home's stock templates, and nothing else of it.
+    home: TempDir,
+    /// For workspaces. An emulated host has a `/tmp` of its own.
+    root: TempDir,
+    /// A client's standard input, where it may take the service's traces.
+    collector: TcpListener,
+    has_traces: bool,
+}
 
 /// It is killed if a test fails.
 struct Service {
@@ -34,37 +46,57 @@ struct Service {
 impl Site {
     fn new() -> Self {
         let usual = Home::from_env().unwrap();
-        Template::open_or_build(&usual, "python", &Build::unattended()).unwrap();
-        fs::create_dir_all(usual.warm().join("python")).unwrap();
-        let own = tempfile::tempdir_in(usual.path()).unwrap();
-        let script = r#"mkdir warm; ln -s "$0/cache" .; cp -a "$0/templates" .; cp -al "$0/warm/python" warm"#;
+        for name in ["python", "base", "code-interpreter-v1"] {
+            Template::open_or_build(&usual, name, &Build::unattended()).unwrap();
+        }
+        let [home, root] = [(); 2].map(|()| tempfile::tempdir_in(usual.path()).unwrap());
+        let script = repository().join("tests/service/site.sh");
         succeed(
             Command::new("sh")
-                .args(["-ec", script])
+                .arg(script)
                 .arg(usual.path())
-                .current_dir(own.path()),
+                .current_dir(&home),
         );
-        Self(own)
+        let collector = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self {
+            home,
+            root,
+            collector,
+            has_traces: false,
+        }
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let is_here = choose(Choice::Auto).unwrap() == Placement::Here;
+        let mut command = Command::new(program);
+        command
+            .env("KEIKI_HOME", self.home.path())
+            .env("KEIKI_HOST", if is_here { "kvm" } else { "emulated" })
+            .env("SSL_CERT_FILE", self.home.path().join("ca.pem"))
+            .env("NO_PROXY", "*");
+        command
     }
 
     fn keiki(&self, line: &str) -> Command {
-        let mut command = Command::new(KEIKI);
+        let mut command = self.command(KEIKI);
         command
             .args(line.split_whitespace())
-            .env("KEIKI_HOME", self.0.path())
-            .current_dir(self.0.path());
+            .current_dir(&self.home);
         command
     }
 
     fn serve(&self, options: &str) -> Service {
-        let host = if choose(Choice::Auto).unwrap() == Placement::Here {
-            "kvm"
-        } else {
-            "emulated"
-        };
         let mut command = self.keiki(&format!(
-            "serve --host {host} --listen 127.0.0.1:0 --pool 2 {options}"
+            "serve --listen 127.0.0.1:0 --pool 1 --max-pool 2 {options}"
         ));
+        command.arg(format!(
+            "--workspace-root=ours={}",
+            self.root.path().display()
+        ));
+        if self.has_traces {
+            let collector = format!("http://{}", self.collector.local_addr().unwrap());
+            command.env("OTEL_EXPORTER_OTLP_ENDPOINT", collector);
+        }
         let mut process = command
             .stdin(Stdio::null())
             .stderr(Stdio::piped())
@@ -89,33 +121,40 @@ impl Site {
                 .trim()
                 .to_owned()
         };
-        let mut command = Command::new(program);
+        let (ours, theirs, mut command) =
+            (key("ours"), key("theirs"), self.client_of(program, args));
+        command.envs(["E2B_API_URL", "E2B_SANDBOX_URL"].map(|it| (it, &service.url)));
+        command.envs([
+            ("E2B_API_KEY", &ours),
+            ("KEIKI_API_KEY", &ours),
+            ("OTHER_KEY", &theirs),
+        ]);
+        succeed(command.env_remove("KEIKI_URL"));
+    }
+
+    fn client_of(&self, program: PathBuf, args: &[&str]) -> Command {
+        let mut command = self.command(program);
         command
             .args(args)
-            .current_dir(repository().join("tests/service"));
-        command.envs([
-            ("E2B_API_URL", &service.url),
-            ("E2B_SANDBOX_URL", &service.url),
-        ]);
-        command.envs([("E2B_API_KEY", key("ours")), ("OTHER_KEY", key("theirs"))]);
-        command.env("KEIKI", KEIKI).env("KEIKI_HOME", self.0.path());
-        succeed(
-            command
-                .env(
-                    "NODE_PATH",
-                    repository().join("target/node-tools/node_modules"),
-                )
-                .env("NO_PROXY", "*"),
-        );
+            .current_dir(repository().join("tests/service"))
+            .stdin(OwnedFd::from(self.collector.try_clone().unwrap()))
+            .env("KEIKI", KEIKI)
+            .env("WORKSPACE_ROOT", self.root.path())
+            .env("PYTHONPATH", repository().join("clients/python"))
+            .env(
+                "NODE_PATH",
+                repository().join("target/node-tools/node_modules"),
+            );
+        command
     }
 
     fn python(&self, service: &Service, tests: &str) {
-        self.client(
-            service,
-            repository().join("target/venv/bin/python"),
-            &["-B", "-m", "unittest", "-v", tests],
-        );
+        self.client(service, python(), &[UNITTEST, tests]);
     }
+}
+
+fn python() -> PathBuf {
+    repository().join("target/venv/bin/python")
 }
 
 impl Service {
@@ -140,23 +179,47 @@ fn succeed(command: &mut Command) -> String {
 }
 
 #[test]
-fn the_sdks_work_unchanged() {
+fn e2bs_sdks_work_unchanged() {
     let site = Site::new();
-    let service = site.serve("--max-sandboxes 6 --allow a.test --add-host a.test:127.0.0.1");
+    let service = site.serve(&format!("--max-sandboxes 6 {NETWORK}"));
     site.python(&service, "sdk");
+    site.python(&service, "builds");
     site.client(&service, "node".into(), &["sdk.cjs"]);
     assert_eq!(service.stop(Signal::TERM), Some(0));
     succeed(&mut site.keiki("audit verify"));
 }
 
 #[test]
+fn keikis_own_routes_serve_its_package_and_its_command_line() {
+    let mut site = Site::new();
+    site.has_traces = true;
+    site.python(&site.serve(&format!("--template python {NETWORK}")), "own");
+}
+
+#[test]
 fn a_restart_loses_no_sandbox_and_a_crash_only_those_that_were_live() {
     let site = Site::new();
-    let service = site.serve("");
-    site.python(&service, "restarts.Before");
-    assert_eq!(service.stop(Signal::TERM), Some(0));
-    let service = site.serve("");
-    site.python(&service, "restarts.AfterStop");
-    assert_eq!(service.stop(Signal::KILL), None);
-    site.python(&site.serve(""), "restarts.AfterCrash");
+    for (tests, signal, status) in [
+        ("restarts.Before", Signal::TERM, Some(0)),
+        ("restarts.AfterStop", Signal::KILL, None),
+        ("restarts.AfterCrash", Signal::TERM, Some(0)),
+    ] {
+        let service = site.serve("--template python");
+        site.python(&service, tests);
+        assert_eq!(service.stop(signal), status);
+    }
+}
+
+#[test]
+fn sandboxes_are_found_by_name_under_a_wildcard_certificate() {
+    let (site, tls) = (
+        Site::new(),
+        "--tls-cert cert.pem --tls-key key.pem --domain keiki.test",
+    );
+    site.python(&site.serve(&format!("--template python {tls}")), "names");
+}
+
+#[test]
+fn an_mcp_client_has_a_sandbox_as_tools() {
+    succeed(&mut Site::new().client_of(python(), &[UNITTEST, "tools"]));
 }

@@ -3,7 +3,7 @@
 import unittest
 
 from e2b import SandboxQuery, SandboxState
-from e2b_code_interpreter import Sandbox
+from keiki import Sandbox, Upload
 from sdk import PATIENT, keiki
 
 
@@ -14,7 +14,7 @@ def listed(name):
 class Before(unittest.TestCase):
     def test_two_are_left_running(self):
         for name in "resumed", "left":
-            box = Sandbox.create(metadata={"name": name}, **PATIENT)
+            box = Sandbox.open(Upload("../network/project"), metadata={"name": name}, timeout=3600)
             self.assertIsNone(box.run_code(f"name = {name!r}").error)
 
 
@@ -33,5 +33,5 @@ class AfterCrash(unittest.TestCase):
         self.assertEqual(listed("resumed"), [])
         box = Sandbox.connect(listed("left")[0].sandbox_id, **PATIENT)
         self.assertEqual(box.run_code("name").text, "'left'")
-        box.pause()
+        self.assertIn("scripts", box.files.read("package.json"))
         self.assertIn('"action":"lost"', keiki("audit", "export", "--kind", "sandbox"))

@@ -135,7 +135,9 @@ class Work(Case):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         box = self.sandbox(network={"allow_out": ["a.test", "b.test"], "deny_out": ["0.0.0.0/0"]})
         probe = f"for it in a b; do : </dev/tcp/$it.test/{server.server_port} && echo $it; done; :"
-        self.assertEqual(box.commands.run(probe).stdout, "a\n")
+        result = box.commands.run(probe)
+        self.assertEqual(result.stdout, "a\n")
+        self.assertIn("the operator's --allow b.test would admit it", result.stderr)
         box.update_network({"deny_out": ["0.0.0.0/0"]})
         self.assertEqual(box.commands.run(probe).stdout, "")
         self.assertGreater(box.get_metrics()[0].mem_used, 0)

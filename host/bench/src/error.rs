@@ -30,6 +30,9 @@ pub enum Error {
     /// keiki itself failed.
     #[error(transparent)]
     Sandbox(#[from] keiki_sandbox::Error),
+    /// A call to its service failed.
+    #[error(transparent)]
+    Service(#[from] keiki_client::Error),
     /// The run was cancelled, or a file could not be hashed.
     #[error(transparent)]
     Toolchain(#[from] keiki_toolchain::Error),

@@ -68,6 +68,12 @@ fn number(path: impl AsRef<Path>, name: &str) -> Option<u64> {
     field(path, name)?.split_whitespace().next()?.parse().ok()
 }
 
+/// One of the sizes in a process's status.
+pub(crate) fn status_mib(pid: u32, name: &str) -> Result<f64> {
+    let kib = number(format!("/proc/{pid}/status"), name).ok_or(std::io::ErrorKind::NotFound);
+    Ok(kib.cannot("read a process's memory")? as f64 / 1024.0)
+}
+
 pub(crate) fn available_mib() -> f64 {
     number("/proc/meminfo", "MemAvailable").unwrap_or(0) as f64 / 1024.0
 }

@@ -20,7 +20,7 @@ const CLAIM_DIRECTORY: Measure = Measure::time("claim from a pool, with a direct
 const WHOLE_RUN: Measure = Measure::time("keiki run");
 const FURTHER: Measure = Measure::time("further job");
 const COMMAND: Measure = Measure::time("/bin/true");
-const POOL_SIZE: usize = 4;
+pub(crate) const POOL_SIZE: usize = 4;
 /// The kernel frees a monitor's namespaces after it has gone, which the next must not pay for.
 pub(crate) const SETTLE_TIME: Duration = Duration::from_millis(40);
 /// A guest goes on working for a moment after it has answered.

@@ -18,6 +18,7 @@ mod load;
 mod network;
 mod report;
 mod sample;
+mod service;
 mod settings;
 mod staging;
 mod statistics;
@@ -30,6 +31,7 @@ pub use crate::contenders::Virtiofsd;
 pub use crate::error::{Error, Result};
 pub use crate::fs::FsSettings;
 pub use crate::report::Report;
+pub use crate::service::ServiceSettings;
 pub use crate::settings::{Settings, Suite, Workload};
 
 /// Runs the suites that `settings` names. This needs a usable KVM.
@@ -51,6 +53,7 @@ pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
             Suite::Fork => fork::measure(&field)?,
             Suite::Fs => fs::measure(&field)?,
             Suite::Egress => egress::measure(&field)?,
+            Suite::Service => service::measure(&field)?,
             Suite::Api => api::measure(&field)?,
             Suite::Block => block::measure(&field)?,
             Suite::Network => network::measure(&field)?,

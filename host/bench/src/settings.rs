@@ -6,7 +6,7 @@ use std::str::FromStr;
 use keiki_sandbox::{Home, Job, Machine, Output, Prefetch, Program, Template, printable};
 
 use crate::contenders::{FIRECRACKER, KEIKI_VMM, Monitor};
-use crate::{Error, FsSettings, Result};
+use crate::{Error, FsSettings, Result, ServiceSettings};
 
 /// A group of measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,8 @@ pub enum Suite {
     Fs,
     /// The network proxy's tunnel beside bare vsock, and clones that have a policy.
     Egress,
+    /// `keiki serve`: its first result over HTTP, many clients, and its own memory.
+    Service,
     /// Boot, snapshot load and the monitor's own memory, through Firecracker's API.
     Api,
     /// A drive's throughput, through that API.
@@ -52,12 +54,13 @@ impl FromStr for Suite {
             "fork" => Self::Fork,
             "fs" => Self::Fs,
             "egress" => Self::Egress,
+            "service" => Self::Service,
             "api" => Self::Api,
             "block" => Self::Block,
             "network" => Self::Network,
             _ => {
                 return Err(
-                    "expected boot, clone, exec, density, fork, fs, egress, api, block or network",
+                    "expected boot, clone, exec, density, fork, fs, egress, service, api, block or network",
                 );
             }
         })
@@ -174,6 +177,8 @@ pub struct Settings {
     pub qemu: Option<PathBuf>,
     /// The guest, the sizes and the peer of the fs suite.
     pub fs: FsSettings,
+    /// The sizes of the service suite.
+    pub service: ServiceSettings,
 }
 
 impl Settings {

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::{ValueEnum, value_parser};
-use keiki_bench::{FsSettings, Settings, Suite, Virtiofsd, Workload};
+use keiki_bench::{FsSettings, ServiceSettings, Settings, Suite, Virtiofsd, Workload};
 use keiki_emulator::{Choice, Clock, choose, find_qemu};
 use keiki_sandbox::{Home, Job, MAX_VCPUS, Prefetch, Template};
 
@@ -33,7 +33,7 @@ enum Switch {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// For sandboxes: boot, clone, exec, density, fork, fs, egress. For keiki-vmm: api, block, network
+    /// For sandboxes: boot, clone, exec, density, fork, fs, egress, service. For keiki-vmm: api, block, network
     #[arg(required = true, value_name = "SUITE")]
     suites: Vec<Suite>,
     /// Where to write samples.json, samples.csv and report.html
@@ -151,6 +151,29 @@ pub(crate) struct Args {
     /// The size of virtiofsd's thread pool
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Files")]
     virtiofsd_threads: u16,
+
+    /// The clients that call the service at once
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u16).range(1..=1000), help_heading = "Service")]
+    clients: u16,
+    /// The runs that they share
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 5000,
+        help_heading = "Service"
+    )]
+    calls: usize,
+    /// The sandboxes that it holds when its memory is read
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 500,
+        help_heading = "Service"
+    )]
+    sandboxes: usize,
+    /// The size of a file and of an output that pass through it
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = units::size, help_heading = "Service")]
+    stream: u64,
 }
 
 pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
@@ -269,6 +292,12 @@ impl Args {
             keiki: env::current_exe().context("cannot find keiki's own executable")?,
             firecracker: self.firecracker.clone(),
             qemu: self.qemu.then(find_qemu).transpose()?,
+            service: ServiceSettings {
+                clients: self.clients.into(),
+                calls: self.calls,
+                sandboxes: self.sandboxes,
+                stream_bytes: self.stream,
+            },
             fs: FsSettings {
                 machine: fs_machine,
                 file_mib: self.file_mib.into(),

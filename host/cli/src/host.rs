@@ -6,8 +6,8 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use keiki_emulator::{Clock, Command, Emulator, Outside, Placement, shell_status};
+use anyhow::{Context, Result, bail};
+use keiki_emulator::{Choice, Clock, Command, Emulator, Outside, Placement, choose, shell_status};
 use keiki_sandbox::{Gap, Home, Machine};
 
 use crate::signals::Signals;
@@ -53,6 +53,18 @@ pub(crate) struct Emulation {
     pub(crate) clock: Clock,
     /// By default, enough for one machine.
     pub(crate) memory_bytes: Option<u64>,
+}
+
+/// What others will trust to hold their code does not fall back to the emulated host unasked.
+pub(crate) fn choose_to_serve(choice: Choice) -> Result<Placement> {
+    match choose(choice)? {
+        Placement::Emulate { because: Some(kvm) } => {
+            bail!(
+                "{kvm}; --host emulated serves all the same, slowly and with no security boundary"
+            )
+        }
+        placement => Ok(placement),
+    }
 }
 
 /// Runs the command in the emulated host if that is where it belongs, and returns its status.

@@ -6,11 +6,13 @@ mod carried;
 mod doctor;
 mod file;
 mod host;
+mod mcp;
 mod network;
 mod process;
 mod progress;
 mod resumed;
 mod run;
+mod sandbox;
 mod serve;
 mod signals;
 mod snapshot;
@@ -64,6 +66,10 @@ enum Command {
     Process(process::Command),
     /// Serve sandboxes over HTTP, to E2B's SDKs
     Serve(Box<serve::Args>),
+    /// Make and use the sandboxes of a service
+    Sandbox(Box<sandbox::Args>),
+    /// Serve one sandbox as tools to an MCP client, on standard input and output
+    Mcp(Box<mcp::Args>),
     /// Make, list and revoke the service's API keys
     #[command(subcommand)]
     Key(serve::KeyCommand),
@@ -99,6 +105,8 @@ fn main() -> ExitCode {
         Command::File(command) => file::main(&command, cli.host, &signals),
         Command::Process(command) => process::main(&command, cli.host, &signals),
         Command::Serve(args) => serve::main(&args, cli.host, &signals),
+        Command::Sandbox(args) => sandbox::main(&args, &signals),
+        Command::Mcp(args) => mcp::main(&args, cli.host, &signals),
         Command::Key(command) => serve::key(&command),
         Command::Audit(command) => audit::main(&command),
         Command::Bench(args) => bench::main(&args, cli.host, &signals),

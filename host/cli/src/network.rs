@@ -1,4 +1,4 @@
-//! The options that give a sandbox a network, for `keiki run` and `keiki template build`.
+//! The options that give a sandbox a network.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -15,10 +15,15 @@ use keiki_sandbox::Network;
 use keiki_sandbox::egress::{Direct, Event, Grant, Observer, Policy, Route, Uplink, Verdict};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
+use crate::carried::Files;
 use crate::notice;
 
 /// The different denials and failures that are told on standard error.
 const MAX_NOTICES: usize = 100;
+
+/// For a command that takes no `--network-log`.
+pub(crate) const IN_THE_AUDIT_LOG: &str =
+    "connections are in the audit log: `keiki audit export --kind network`";
 
 pub(crate) const OUTSIDE: Outside = Outside {
     resolve: |name| Direct.resolve(name),
@@ -106,6 +111,12 @@ impl Args {
             ));
         }
         Ok(policy)
+    }
+
+    /// For a command with no snapshot and no variables of its own.
+    pub(crate) fn read_policy(&self, files: &mut Files) -> Result<Policy> {
+        let text = self.policy.as_ref().map(|it| files.read(it)).transpose()?;
+        self.policy(text.as_deref(), None, &Values::default())
     }
 
     /// Whether the emulated host needs a way out.

@@ -3,16 +3,14 @@
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::num::NonZeroU32;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use keiki_emulator::{Choice, Errand, Placement, choose, run_errand};
+use anyhow::{Context, Result, ensure};
+use keiki_emulator::{Choice, Errand, Placement, run_errand};
 use keiki_sandbox::{Home, Network, Template};
-use keiki_service::{Keys, Quotas, Settings};
-use rustix::event::{PollFd, PollFlags, poll};
+use keiki_service::{Keys, Quotas, Root, Settings};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::carried::Files;
@@ -38,9 +36,26 @@ pub(crate) struct Args {
     /// Tell clients that sandboxes are at PORT-ID.NAME
     #[arg(long, value_name = "NAME")]
     domain: Option<String>,
+    /// Build these templates if need be, and keep them warm; the first is the default
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        value_delimiter = ',',
+        default_value = "python,base,code-interpreter-v1"
+    )]
+    template: Vec<String>,
     /// The clones of each template in use to keep ready
     #[arg(long, value_name = "N", default_value_t = 4)]
     pool: usize,
+    /// And the most to keep ready while they are in demand
+    #[arg(long, value_name = "N", default_value_t = 32)]
+    max_pool: usize,
+    /// Let tenants, or this one, have workspaces beneath DIR; may be repeated
+    #[arg(long, value_name = "[TENANT=]DIR", value_parser = root)]
+    workspace_root: Vec<Root>,
+    /// Let tenants build templates from this registry's images, such as docker.io; may be repeated
+    #[arg(long, value_name = "HOST")]
+    registry: Vec<String>,
     /// Remove audit records that are older than this [default: never]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     audit_retention: Option<Duration>,
@@ -56,7 +71,7 @@ pub(crate) struct Args {
     /// The RAM of their machines together, used or not
     #[arg(long, value_name = "SIZE", default_value = "1T", value_parser = units::size, help_heading = "Each tenant")]
     max_memory: u64,
-    /// Its paused sandboxes and snapshots on disk
+    /// Its paused sandboxes, snapshots, artifacts, uploads and templates on disk
     #[arg(long, value_name = "SIZE", default_value = "100G", value_parser = units::size, help_heading = "Each tenant")]
     max_storage: u64,
     /// Its requests in a second
@@ -93,24 +108,10 @@ pub(crate) enum KeyCommand {
 }
 
 pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
-    let (home, placement, mut files) = (Home::from_env()?, choose(choice)?, Files::default());
-    if let Placement::Emulate { because: Some(kvm) } = &placement {
-        bail!("{kvm}; --host emulated serves all the same, slowly and with no security boundary");
-    }
-    if args.network.has_log() {
-        bail!("a service's connections are in its audit log: `keiki audit export --kind network`");
-    }
-    let text = args
-        .network
-        .policy
-        .as_ref()
-        .map(|it| files.read(it))
-        .transpose()?;
-    let mut network = Network::from(args.network.policy(
-        text.as_deref(),
-        None,
-        &Default::default(),
-    )?);
+    let (home, mut files) = (Home::from_env()?, Files::default());
+    let placement = host::choose_to_serve(choice)?;
+    ensure!(!args.network.has_log(), network::IN_THE_AUDIT_LOG);
+    let mut network = Network::from(args.network.read_policy(&mut files)?);
     let is_relaunched = keiki_emulator::is_inside() && std::env::var_os(BOUND_VARIABLE).is_some();
     let listener = match is_relaunched {
         true => keiki_emulator::listener(0),
@@ -122,10 +123,16 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
             .guard_api(listener.local_addr()?.port())
             .into(),
     );
-    let template = progress::watch(signals, |build| {
-        Template::open_or_build(&home, "python", build)
-    })?;
-    let (keys, machine) = (Keys::new(&home), template.machine());
+    let open = |name: &String| {
+        progress::watch(signals, |build| Template::open_or_build(&home, name, build))
+    };
+    let templates = args
+        .template
+        .iter()
+        .map(open)
+        .collect::<Result<Vec<_>, _>>()?;
+    let machine = templates.first().context("there is no template")?.machine();
+    let keys = Keys::new(&home);
     if keys.is_new() {
         notice(format_args!(
             "made the first API key, which is not shown again: {}",
@@ -150,7 +157,10 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         return Ok(host::delegate(&placement, needs, signals)?.unwrap_or_default());
     }
 
-    host::warn_of(progress::watch(signals, |build| template.warm(&machine, build))?.jail_gaps());
+    for template in &templates {
+        progress::watch(signals, |build| template.warm(&template.machine(), build))?;
+    }
+    host::warn_of(&home.jail_gaps()?);
     let mut descriptors = getrlimit(Resource::Nofile);
     descriptors.current = descriptors.maximum;
     setrlimit(Resource::Nofile, descriptors).context("cannot raise the limit on open files")?;
@@ -164,15 +174,11 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         args.tls_cert.as_ref().map_or("", |_| "s"),
         listener.local_addr()?
     );
-    let bell: OwnedFd = signals
-        .bell()
-        .context("cannot wait for signals")?
-        .try_clone_to_owned()?;
     keiki_service::serve(
         args.settings(home, network),
         listener,
         || notice(format_args!("serving at {url}")),
-        move || while poll(&mut [PollFd::new(&bell, PollFlags::IN)], None).is_err() {},
+        signals.waiter()?,
     )?;
     Ok(0)
 }
@@ -183,7 +189,10 @@ impl Args {
             home,
             tls: self.tls_cert.clone().zip(self.tls_key.clone()),
             domain: self.domain.clone(),
-            pool: self.pool,
+            templates: self.template.clone(),
+            pool: self.pool..=self.max_pool.max(self.pool),
+            roots: self.workspace_root.clone(),
+            registries: self.registry.clone(),
             network,
             quotas: Quotas {
                 sandboxes: self.max_sandboxes,
@@ -195,6 +204,16 @@ impl Args {
             audit_retention: self.audit_retention,
             read_file,
         }
+    }
+}
+
+fn root(text: &str) -> Result<Root, String> {
+    let named = text.split_once('=').filter(|it| !it.0.contains('/'));
+    let (tenant, path) = named.map_or((None, text), |it| (Some(it.0.to_owned()), it.1));
+    match Path::new(path).canonicalize() {
+        Ok(path) if path.is_dir() => Ok(Root { tenant, path }),
+        Ok(_) => Err("it is not a directory".into()),
+        Err(error) => Err(error.to_string()),
     }
 }
 

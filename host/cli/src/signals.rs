@@ -4,11 +4,12 @@
 //! its sandbox, which the launcher then cleans up after.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::{flag, low_level};
 
@@ -53,6 +54,22 @@ impl Signals {
     /// What to watch until [`Self::take`] has returned the signal.
     pub(crate) fn bell(&self) -> Option<BorrowedFd<'_>> {
         (!self.passed_on).then(|| self.bell.as_fd())
+    }
+
+    /// The same, for another thread.
+    pub(crate) fn own_bell(&self) -> io::Result<OwnedFd> {
+        self.bell.as_fd().try_clone_to_owned()
+    }
+
+    /// A function that returns once a signal has arrived.
+    pub(crate) fn waiter(&self) -> io::Result<impl FnOnce() + Send + use<>> {
+        let bell = self.own_bell()?;
+        Ok(move || while poll(&mut [PollFd::new(&bell, PollFlags::IN)], None).is_err() {})
+    }
+
+    /// For a command that has nothing to wind up: the first signal does what a second would.
+    pub(crate) fn stop_at_once(&self) {
+        self.cancel.store(true, Ordering::SeqCst);
     }
 
     /// The signal that has arrived, once.

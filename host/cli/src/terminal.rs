@@ -47,6 +47,13 @@ impl Drop for Raw {
     }
 }
 
+/// Whether standard input is something other than a terminal or `/dev/null`.
+pub(crate) fn is_piped() -> bool {
+    let is_null =
+        rustix::fs::fstat(io::stdin()).is_ok_and(|it| it.st_rdev == rustix::fs::makedev(1, 3));
+    !is_null && !is_terminal(io::stdin())
+}
+
 pub(crate) fn size() -> Terminal {
     let known = window_size(io::stdin()).or_else(|| window_size(io::stdout()));
     let (rows, columns) = known

@@ -1,5 +1,6 @@
 //! One of a guest's connections, from its request to its record.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -59,6 +60,8 @@ pub(crate) struct Call {
     pub(crate) port: u16,
     /// Where the host has turned out to be.
     pub(crate) address: Mutex<Option<(IpAddr, Standing)>>,
+    /// The names of those that have been sent.
+    pub(crate) secrets: Mutex<BTreeSet<String>>,
     began: (SystemTime, Instant),
     sent: AtomicU64,
     received: AtomicU64,
@@ -83,6 +86,7 @@ pub(crate) async fn attend(gate: &Arc<Shared>, guest: Socket) {
             .unwrap_or_else(|_| Host::Name(printable(&host))),
         port,
         address: Mutex::default(),
+        secrets: Mutex::default(),
         began: (SystemTime::now(), Instant::now()),
         sent: AtomicU64::new(0),
         received: AtomicU64::new(0),
@@ -218,6 +222,7 @@ impl Call {
             request: None,
             sent_bytes: self.sent.load(Relaxed),
             received_bytes: self.received.load(Relaxed),
+            secrets: lock(&self.secrets).iter().cloned().collect(),
             verdict: objection.as_ref().map_or(Verdict::Allowed, |it| it.verdict),
             rule: objection.as_ref().and_then(|it| it.rule.clone()),
             reason: objection.map(|it| it.reason),

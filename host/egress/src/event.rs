@@ -43,6 +43,8 @@ pub struct Event {
     pub sent_bytes: u64,
     /// The bytes to the guest.
     pub received_bytes: u64,
+    /// The names of the secrets that were sent on it.
+    pub secrets: Vec<String>,
     /// What became of it.
     pub verdict: Verdict,
     /// Why, unless it was allowed.

@@ -27,6 +27,11 @@ impl Reference {
         self.digest.is_some()
     }
 
+    /// Its registry's host, and port if it has one: `docker.io` for Docker Hub.
+    pub fn registry(&self) -> &str {
+        &self.registry
+    }
+
     /// The host and port that serve the registry.
     pub(crate) fn server(&self) -> &str {
         match self.registry.as_str() {

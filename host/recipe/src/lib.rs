@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod copy;
+mod directive;
 mod dockerfile;
 mod error;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -26,6 +27,7 @@ mod variables;
 mod word;
 
 pub use copy::Copy;
+pub use directive::Directive;
 pub use error::{Error, Place, Result};
 pub use plan::{Action, Plan, Settings, Step};
 pub use recipe::{Base, Language, ReadOptions, Ready, Recipe, Start};

@@ -70,6 +70,7 @@ pub use files::{FileChange, FileEvent, FileInfo, FileKind, FileReader, FileWrite
 pub use home::{Home, find_launcher};
 pub use job::{Job, Program, Terminal};
 pub use keiki_egress as egress;
+pub use keiki_oci as oci;
 pub use keiki_patch::Options as PatchOptions;
 pub use keiki_protocol::JobId;
 pub use keiki_recipe as recipe;

@@ -23,13 +23,15 @@ pub struct Pool {
 
 struct Shared {
     snapshot: Snapshot,
-    size: usize,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
+    size: usize,
+    /// The claims that have found it empty.
+    misses: u64,
     ready: VecDeque<Sandbox>,
     /// Why the last attempt to make a clone failed.
     failure: Option<Error>,
@@ -48,8 +50,10 @@ impl Pool {
         snapshot.keep_hot()?;
         let shared = Arc::new(Shared {
             snapshot,
-            size,
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                size,
+                ..State::default()
+            }),
             changed: Condvar::new(),
         });
         let theirs = shared.clone();
@@ -72,7 +76,7 @@ impl Pool {
         let shared = &self.shared;
         let attachment = shared.snapshot.attach(options)?;
         while options.console.is_none() {
-            let Some(mut sandbox) = shared.lock().ready.pop_front() else {
+            let Some(mut sandbox) = shared.lock().take() else {
                 break;
             };
             shared.changed.notify_all();
@@ -90,6 +94,21 @@ impl Pool {
         shared.snapshot.spawn(options)
     }
 
+    /// Has it keep `size` clones from now on, and ends those beyond that.
+    pub fn resize(&self, size: usize) {
+        let mut state = self.shared.lock();
+        let kept = size.min(state.ready.len());
+        let surplus = state.ready.split_off(kept);
+        state.size = size;
+        drop((state, surplus));
+        self.shared.changed.notify_all();
+    }
+
+    /// How many claims have found no clone ready.
+    pub fn misses(&self) -> u64 {
+        self.shared.lock().misses
+    }
+
     /// The process ids of the monitors that are waiting to be claimed, in order.
     pub fn ready(&self) -> Vec<i32> {
         self.shared.lock().ready.iter().map(Sandbox::pid).collect()
@@ -99,7 +118,7 @@ impl Pool {
     pub fn wait_until_full(&self) -> Result<()> {
         let shared = &self.shared;
         let mut state =
-            shared.wait_while(|state| state.ready.len() < shared.size && state.failure.is_none());
+            shared.wait_while(|state| state.ready.len() < state.size && state.failure.is_none());
         state.failure.take().map_or(Ok(()), Err)
     }
 }
@@ -109,6 +128,13 @@ impl Drop for Pool {
         self.shared.lock().is_closed = true;
         self.shared.changed.notify_all();
         self.refiller.take().map(JoinHandle::join);
+    }
+}
+
+impl State {
+    fn take(&mut self) -> Option<Sandbox> {
+        self.misses += u64::from(self.ready.is_empty());
+        self.ready.pop_front()
     }
 }
 
@@ -123,8 +149,8 @@ impl Shared {
 
     fn refill(&self) {
         loop {
-            drop(self.wait_while(|state| state.ready.len() >= self.size && !state.is_closed));
-            self.rest(COURTESY, |state| 2 * (state.ready.len() + 1) > self.size);
+            drop(self.wait_while(|state| state.ready.len() >= state.size && !state.is_closed));
+            self.rest(COURTESY, |state| 2 * (state.ready.len() + 1) > state.size);
             while self.has_room() {
                 self.add();
             }
@@ -136,7 +162,7 @@ impl Shared {
 
     fn has_room(&self) -> bool {
         let state = self.lock();
-        state.ready.len() < self.size && !state.is_closed
+        state.ready.len() < state.size && !state.is_closed
     }
 
     fn add(&self) {

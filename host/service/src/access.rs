@@ -24,12 +24,7 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    pub(crate) fn policy(
-        &self,
-        has_internet: bool,
-        ceiling: Option<&Arc<Policy>>,
-    ) -> Reply<Arc<Policy>> {
-        let ceiling = ceiling.cloned().unwrap_or_default();
+    pub(crate) fn policy(&self, has_internet: bool, ceiling: Arc<Policy>) -> Reply<Arc<Policy>> {
         let everything = (!has_internet).then_some("0.0.0.0/0");
         let denied = Vec::from_iter(self.deny_out.iter().map(String::as_str).chain(everything));
         if denied.is_empty() {

@@ -1,26 +1,29 @@
 //! A pool of clones for each template that is in use.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use keiki_protocol::Account;
-use keiki_sandbox::{Build, Home, Options, Pool, Sandbox, Template, TemplatePool};
+use keiki_sandbox::{Home, Options, Pool, Sandbox, Template, TemplatePool};
 
-use crate::Result;
 use crate::fleet::lock;
 use crate::record::Nature;
+use crate::{Result, Settings};
 
-/// E2B's SDKs ask for these by default. Unless the operator has built them, `python` stands in.
-const E2B_DEFAULTS: [&str; 2] = ["base", "code-interpreter-v1"];
-pub(crate) const DEFAULT: &str = "python";
 /// A pool that nobody has asked for in so long is given up.
-const IDLE_TIME: Duration = Duration::from_secs(15 * 60);
+const IDLE_TIME: Duration = Duration::from_mins(15);
+/// A pool that has not run dry in so long is halved.
+const CALM_TIME: Duration = Duration::from_mins(1);
+/// Beyond this, and the operator's own, the pool that has been idle longest is given up.
+const MAX_POOLS: usize = 32;
 const MAX_TABLE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Depot {
     home: Home,
-    size: usize,
+    sizes: RangeInclusive<usize>,
+    lasting: Vec<String>,
     shelves: Mutex<HashMap<String, (Instant, Arc<Shelf>)>>,
 }
 
@@ -29,7 +32,7 @@ pub(crate) struct Depot {
 struct Shelf {
     follower: Mutex<Option<TemplatePool>>,
     /// With the pool that it was learnt from, which a rebuild replaces.
-    known: Mutex<Option<Stock>>,
+    known: Mutex<Option<(Stock, Demand)>>,
 }
 
 /// A template as it is now.
@@ -39,24 +42,40 @@ pub(crate) struct Stock {
     pub(crate) nature: Nature,
 }
 
+/// The size that a pool should have.
+struct Demand {
+    size: usize,
+    misses: u64,
+    since: Instant,
+}
+
+impl Demand {
+    /// `misses` is the pool's count so far.
+    fn follow(&mut self, misses: u64, now: Instant, sizes: &RangeInclusive<usize>) -> usize {
+        let wanted = if std::mem::replace(&mut self.misses, misses) < misses {
+            (2 * self.size).max(1)
+        } else if now >= self.since + CALM_TIME {
+            self.size / 2
+        } else {
+            return self.size;
+        };
+        (self.size, self.since) = (wanted.min(*sizes.end()).max(*sizes.start()), now);
+        self.size
+    }
+}
+
 impl Depot {
-    pub(crate) fn new(home: &Home, size: usize) -> Self {
-        let (home, shelves) = (home.clone(), Mutex::default());
+    pub(crate) fn new(settings: &Settings) -> Self {
         Self {
-            home,
-            size,
-            shelves,
+            home: settings.home.clone(),
+            sizes: settings.pool.clone(),
+            lasting: settings.templates.clone(),
+            shelves: Mutex::default(),
         }
     }
 
     /// The first call for a template may have to warm it.
-    pub(crate) fn stock(&self, asked: &str) -> Result<Stock> {
-        let is_missing = || Template::open(&self.home, asked).is_err();
-        let name = if E2B_DEFAULTS.contains(&asked) && is_missing() {
-            DEFAULT
-        } else {
-            asked
-        };
+    pub(crate) fn stock(&self, name: &str) -> Result<Stock> {
         let shelf = {
             let mut shelves = lock(&self.shelves);
             let entry = shelves
@@ -65,31 +84,61 @@ impl Depot {
             entry.0 = Instant::now();
             entry.1.clone()
         };
-        self.fill(&shelf, name)
-            .inspect_err(|_| drop(lock(&self.shelves).remove(name)))
+        self.fill(&shelf, name).inspect_err(|_| self.give_up(name))
     }
 
-    pub(crate) fn drop_idle(&self) {
-        let is_idle =
-            |name: &String, it: &mut (Instant, _)| name != DEFAULT && it.0.elapsed() > IDLE_TIME;
-        let idle = Vec::from_iter(lock(&self.shelves).extract_if(is_idle));
-        drop(idle);
+    pub(crate) fn give_up(&self, name: &str) {
+        let shelf = lock(&self.shelves).remove(name);
+        drop(shelf);
+    }
+
+    /// Has each pool follow its demand, and gives up those that have none.
+    pub(crate) fn tend(&self) {
+        let mut shelves = Vec::from_iter(lock(&self.shelves).clone());
+        shelves.sort_by_key(|(name, (used, _))| (!self.lasting.contains(name), used.elapsed()));
+        for (rank, (name, (used, shelf))) in shelves.into_iter().enumerate() {
+            let is_spare = used.elapsed() > IDLE_TIME || rank >= self.lasting.len() + MAX_POOLS;
+            if is_spare && !self.lasting.contains(&name) {
+                self.give_up(&name);
+            } else if let Ok(Some((stock, demand))) = shelf.known.try_lock().as_deref_mut() {
+                (stock.pool).resize(demand.follow(
+                    stock.pool.misses(),
+                    Instant::now(),
+                    &self.sizes,
+                ));
+            }
+        }
+    }
+
+    /// The clones that are ready, by template.
+    pub(crate) fn ready(&self) -> Vec<(String, usize)> {
+        let count = |it: &Shelf| Some(it.known.try_lock().ok()?.as_ref()?.0.pool.ready().len());
+        let shelves = lock(&self.shelves).clone().into_iter();
+        shelves
+            .filter_map(|(name, it)| Some((name, count(&it.1)?)))
+            .collect()
     }
 
     fn fill(&self, shelf: &Shelf, name: &str) -> Result<Stock> {
+        let size = *self.sizes.start();
         let pool = match &mut *lock(&shelf.follower) {
             Some(follower) => follower.pool()?,
             none => none
-                .insert(TemplatePool::new(&self.home, name, self.size)?)
+                .insert(TemplatePool::new(&self.home, name, size)?)
                 .pool()?,
         };
         let mut known = lock(&shelf.known);
-        if let Some(stock) = known.as_ref().filter(|it| Arc::ptr_eq(&it.pool, &pool)) {
+        if let Some((stock, _)) = known.as_ref().filter(|it| Arc::ptr_eq(&it.0.pool, &pool)) {
             return Ok(stock.clone());
         }
-        let template = Template::open_or_build(&self.home, name, &Build::unattended())?;
+        let template = Template::open(&self.home, name)?;
         let nature = nature_of(&template, &mut pool.claim(&Options::default())?);
-        Ok(known.insert(Stock { pool, nature }).clone())
+        let demand = Demand {
+            size,
+            misses: pool.misses(),
+            since: Instant::now(),
+        };
+        Ok(known.insert((Stock { pool, nature }, demand)).0.clone())
     }
 }
 
@@ -108,6 +157,8 @@ fn nature_of(template: &Template, sandbox: &mut Sandbox) -> Nature {
             .map_or_else(|| home.clone(), |it| it.to_string_lossy().into()),
         user,
         home,
+        is_in_workspace: false,
+        staged: None,
     }
 }
 
@@ -119,4 +170,26 @@ pub(crate) fn home_of(user: &str, passwd: &[u8]) -> Option<String> {
         "",
     );
     account.ok().map(|it| it.home)
+}
+
+#[test]
+fn a_pool_doubles_when_it_runs_dry_and_halves_when_it_is_calm() {
+    let since = Instant::now();
+    let mut demand = Demand {
+        size: 2,
+        misses: 0,
+        since,
+    };
+    let sizes = [
+        (0, 1),
+        (1, 2),
+        (9, 3),
+        (20, 4),
+        (20, 50),
+        (20, 70),
+        (20, 140),
+        (20, 210),
+    ]
+    .map(|(misses, time)| demand.follow(misses, since + Duration::from_secs(time), &(2..=10)));
+    assert_eq!(sizes, [2, 4, 8, 10, 10, 5, 2, 2]);
 }

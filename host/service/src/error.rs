@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use serde::Serialize;
+use utoipa::ToSchema;
 
 /// The result of a call to this library.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -81,6 +82,10 @@ impl Refusal {
         Self::new(StatusCode::UNAUTHORIZED, message)
     }
 
+    pub(crate) fn forbidden(message: impl Display) -> Self {
+        Self::new(StatusCode::FORBIDDEN, message)
+    }
+
     pub(crate) fn too_many(message: impl Display) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message)
     }
@@ -102,16 +107,22 @@ impl Refusal {
     }
 }
 
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |it| it.source());
+    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
+}
+
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         use keiki_sandbox::Error as Sandbox;
-        let causes =
-            std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-        let message = Vec::from_iter(causes.map(ToString::to_string)).join(": ");
+        let message = with_causes(&error);
         match error {
             Error::Sandbox(Sandbox::Invalid(_) | Sandbox::Egress(_)) => Self::bad(message),
             Error::Sandbox(Sandbox::UnknownTemplate(name)) => {
                 Self::not_found(format_args!("the template {name:?} was not found"))
+            }
+            Error::System(it) if it.kind() == io::ErrorKind::QuotaExceeded => {
+                Self::too_many(message)
             }
             _ => {
                 tracing::error!(message);
@@ -133,12 +144,24 @@ impl From<io::Error> for Refusal {
     }
 }
 
+/// The body of every failure.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Failure {
+    /// The HTTP status again.
+    code: u16,
+    /// What is wrong, beginning with the field if it is one.
+    message: String,
+}
+
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let Self { status, message } = self;
         let mut response = (
             status,
-            Json(json!({"code": status.as_u16(), "message": message})),
+            Json(Failure {
+                code: status.as_u16(),
+                message,
+            }),
         )
             .into_response();
         if matches!(

@@ -10,7 +10,7 @@ use axum::routing::get;
 
 use crate::admission::check_room;
 use crate::error::{Refusal, Reply};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, TENANTS_PREFIX};
 use crate::record::State::Paused;
 use crate::request::Tenant;
 
@@ -50,13 +50,23 @@ async fn metrics(State(fleet): State<Arc<Fleet>>, _: Tenant) -> String {
             it.load(Relaxed)
         )
     });
+    // A template's name needs no escapes. Those of tenants are not for others to see.
+    let pools = fleet
+        .depot
+        .ready()
+        .into_iter()
+        .filter(|it| !it.0.starts_with(TENANTS_PREFIX));
+    let pools =
+        pools.map(|(name, count)| format!("keiki_pool_clones{{template=\"{name}\"}} {count}\n"));
     format!(
         "# TYPE keiki_sandboxes gauge\n\
          keiki_sandboxes{{state=\"running\"}} {live}\n\
          keiki_sandboxes{{state=\"paused\"}} {paused}\n\
          # TYPE keiki_machine_memory_bytes gauge\n\
          keiki_machine_memory_bytes {bytes}\n\
-         # TYPE keiki_answers_total counter\n{}",
-        String::from_iter(answers)
+         # TYPE keiki_answers_total counter\n{}\
+         # TYPE keiki_pool_clones gauge\n{}",
+        String::from_iter(answers),
+        String::from_iter(pools)
     )
 }

@@ -1,6 +1,6 @@
 //! The execution service: sandboxes over HTTP, in the protocol of E2B's SDKs.
 //!
-//! `server` takes connections, and `e2b` translates each request. The `fleet` knows every sandbox,
+//! `server` takes connections, and `e2b` or `own` translates each request. The `fleet` knows every sandbox,
 //! live or paused, and keeps that in the `store`. A live one has a `keeper`: a thread that owns it
 //! and serves all its jobs at once. `docs/service.md` and `docs/e2b.md` are the manual.
 
@@ -8,21 +8,32 @@
 
 mod access;
 mod admission;
+mod artifacts;
 mod depot;
 mod e2b;
 mod error;
 mod fleet;
+mod foundry;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod health;
 mod keeper;
 mod keys;
+mod mcp;
+mod own;
 mod record;
 mod request;
 mod server;
 mod settings;
 mod store;
+mod streaming;
+mod telemetry;
 mod token;
+mod vault;
+mod visit;
 
 pub use error::{Error, Result};
 pub use keys::{Key, Keys};
+pub use mcp::serve_mcp;
 pub use server::serve;
-pub use settings::{Quotas, Settings};
+pub use settings::{Quotas, Root, Settings};

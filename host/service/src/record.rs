@@ -1,12 +1,17 @@
-//! What is stored of a sandbox and of a snapshot.
+//! What is stored of a sandbox, a snapshot and a tenant's template.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 use crate::access::Access;
+use crate::error::{Refusal, Reply};
 use crate::keeper::Roster;
+
+/// What a sandbox's metadata, variables and network rules may come to.
+const MAX_WISH_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -27,6 +32,17 @@ pub(crate) struct Nature {
     pub(crate) user: String,
     pub(crate) home: String,
     pub(crate) directory: String,
+    /// Whether that is its workspace, which is then where relative paths start.
+    pub(crate) is_in_workspace: bool,
+    pub(crate) staged: Option<Arc<Staged>>,
+}
+
+/// A directory that was unpacked for a tenant. It is removed once nothing holds this.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Staged {
+    pub(crate) name: String,
+    pub(crate) tenant: String,
+    pub(crate) bytes: u64,
 }
 
 /// A machine on disk.
@@ -39,7 +55,7 @@ pub(crate) struct Saved {
 }
 
 /// What a client chooses for a sandbox.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Wish {
     pub(crate) template: String,
     pub(crate) metadata: BTreeMap<String, String>,
@@ -49,6 +65,37 @@ pub(crate) struct Wish {
     /// Whether its timeout pauses it, and whether a request to it then resumes it.
     pub(crate) auto_pause: bool,
     pub(crate) auto_resume: bool,
+    /// The names of those of its tenant's that it may use.
+    pub(crate) secrets: Vec<String>,
+    /// Whether it is for one call, and so not worth pausing.
+    pub(crate) is_transient: bool,
+}
+
+impl Wish {
+    pub(crate) fn check(&self) -> Reply<()> {
+        let is_wrong = |(name, value): &(&String, &String)| {
+            name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+        };
+        match self.env.iter().find(is_wrong) {
+            Some((name, _)) => Err(Refusal::bad(format_args!(
+                "env: {name:?} cannot be a variable"
+            ))),
+            None => within_limit(self),
+        }
+    }
+}
+
+pub(crate) fn within_limit(value: &impl Serialize) -> Reply<()> {
+    match serde_json::to_vec(value)
+        .map_err(std::io::Error::from)?
+        .len()
+    {
+        ..=MAX_WISH_BYTES => Ok(()),
+        _ => Err(Refusal::bad(format_args!(
+            "metadata, variables and network rules have at most {} KiB together",
+            MAX_WISH_BYTES >> 10
+        ))),
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,6 +111,8 @@ pub(crate) struct Record {
     pub(crate) ends: OffsetDateTime,
     pub(crate) wish: Wish,
     pub(crate) nature: Nature,
+    /// The id of the snapshot that it was made from.
+    pub(crate) origin: Option<String>,
     /// Its last pause. A sandbox that has been resumed still runs on those files.
     pub(crate) saved: Option<Saved>,
 }
@@ -79,4 +128,13 @@ pub(crate) struct SnapshotRecord {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) nature: Nature,
     pub(crate) saved: Saved,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct TemplateRecord {
+    /// It stays the same through rebuilds.
+    pub(crate) id: String,
+    pub(crate) tenant: String,
+    /// What its steps have added to its base.
+    pub(crate) bytes: u64,
 }

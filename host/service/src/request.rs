@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 
+use crate::artifacts::Draft;
 use crate::error::{Refusal, Reply};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Slot};
 
 /// Of any body but a file's.
 pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;
@@ -36,6 +37,21 @@ impl FromRequestParts<Arc<Fleet>> for Tenant {
             .admission
             .count_request(&tenant)
             .map(|()| Self(tenant))
+    }
+}
+
+/// The tenant's sandbox that the path names.
+pub(crate) struct Own(pub(crate) Arc<Slot>);
+
+impl FromRequestParts<Arc<Fleet>> for Own {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Reply<Self> {
+        let Tenant(tenant) = Tenant::from_request_parts(parts, fleet).await?;
+        let Path(id) = Path::<String>::from_request_parts(parts, fleet)
+            .await
+            .map_err(Refusal::bad)?;
+        fleet.find(&tenant, &id).map(Self)
     }
 }
 
@@ -82,6 +98,14 @@ impl Chunks {
     pub(crate) async fn next(&mut self) -> Reply<Option<Bytes>> {
         let next = tokio::time::timeout(PATIENCE, self.next_whenever()).await;
         next.map_err(|_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body has stalled"))?
+    }
+
+    /// Writes all that is left to `draft`.
+    pub(crate) async fn pour(mut self, mut draft: Draft) -> Reply<Draft> {
+        while let Some(chunk) = self.next().await? {
+            draft = draft.add(chunk).await?;
+        }
+        Ok(draft)
     }
 
     /// For a stream whose client may have nothing to say for long.

@@ -21,7 +21,8 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::e2b::Api;
 use crate::fleet::Fleet;
-use crate::{Error, Result, Settings, depot, health};
+use crate::telemetry::Tracing;
+use crate::{Error, Result, Settings, health};
 
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_STREAMS: u32 = 256;
@@ -30,7 +31,7 @@ const BUFFER_BYTES: usize = 128 << 10;
 /// How long a client may take over a handshake or a request's head, or leave HTTP/1 idle.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Serves on `listener`. It calls `ready` once the default template is warm, and returns after
+/// Serves on `listener`. It calls `ready` once the templates are warm, and returns after
 /// `await_stop` has and the live sandboxes are paused.
 pub fn serve(
     settings: Settings,
@@ -39,17 +40,18 @@ pub fn serve(
     await_stop: impl FnOnce() + Send + 'static,
 ) -> Result<()> {
     let tls = settings.tls.as_ref().map(acceptor).transpose()?;
-    let fleet = Arc::new(Fleet::open(settings)?);
-    fleet.depot.stock(depot::DEFAULT)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .thread_name("keiki-service")
+        .enable_all()
+        .build()?;
+    let tracing = Tracing::from_env(&settings.network, runtime.handle())?;
+    let fleet = Arc::new(Fleet::open(settings, tracing)?);
+    (fleet.settings.templates.iter()).try_for_each(|it| fleet.depot.stock(it).map(drop))?;
     let (post, stopped) = oneshot::channel();
     std::thread::Builder::new().spawn(move || {
         await_stop();
         post.send(())
     })?;
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .thread_name("keiki-service")
-        .enable_all()
-        .build()?;
     listener.set_nonblocking(true)?;
     let lost = runtime.block_on(async {
         tokio::spawn(accept(listener.try_into()?, tls, Api::new(&fleet)));
@@ -61,6 +63,7 @@ pub fn serve(
         tracing::info!("pausing the live sandboxes");
         Result::Ok(fleet.drain().await)
     })?;
+    fleet.books.tracing.iter().for_each(|it| it.flush());
     match lost {
         0 => Ok(()),
         _ => Err(Error::Invalid(format!(

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,8 +17,14 @@ pub struct Settings {
     pub tls: Option<(PathBuf, PathBuf)>,
     /// What follows `PORT-ID.` in the names of sandboxes, if clients are to be told.
     pub domain: Option<String>,
-    /// The clones of each template in use that are kept ready.
-    pub pool: usize,
+    /// The templates that are warm from the start, and stay so. The first is the default.
+    pub templates: Vec<String>,
+    /// The clones of each template in use that are kept ready, as its demand has it.
+    pub pool: RangeInclusive<usize>,
+    /// The directories beneath which tenants may have workspaces.
+    pub roots: Vec<Root>,
+    /// The registries from whose images tenants may build.
+    pub registries: Vec<String>,
     /// The most that any sandbox may reach.
     pub network: Network,
     /// What each tenant may have.
@@ -28,6 +35,15 @@ pub struct Settings {
     pub read_file: fn(&Path) -> io::Result<Vec<u8>>,
 }
 
+/// A directory of the host that tenants may see.
+#[derive(Clone, Debug)]
+pub struct Root {
+    /// The one tenant who may, if not all.
+    pub tenant: Option<String>,
+    /// With no symbolic link in it.
+    pub path: PathBuf,
+}
+
 /// Bounds on one tenant.
 #[derive(Clone, Copy, Debug)]
 pub struct Quotas {
@@ -35,7 +51,7 @@ pub struct Quotas {
     pub sandboxes: usize,
     /// The RAM of their machines together.
     pub memory_bytes: u64,
-    /// What its paused sandboxes and snapshots take up on disk.
+    /// What its paused sandboxes, snapshots, artifacts, uploads and templates take up on disk.
     pub storage_bytes: u64,
     /// Its requests in a second.
     pub rate: NonZeroU32,

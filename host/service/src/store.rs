@@ -21,6 +21,7 @@ pub(crate) struct Store(Mutex<Connection>);
 pub(crate) enum Kind {
     Sandbox = 1,
     Snapshot = 2,
+    Template = 3,
 }
 
 impl Store {

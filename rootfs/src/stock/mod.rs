@@ -19,7 +19,7 @@ use crate::store::{TEMPORARY, name_for};
 use crate::{Hold, LayerId, Memo, Result, Store};
 
 /// The names of the stock templates.
-pub const STOCK: &[&str] = &["python", "node", "browser"];
+pub const STOCK: &[&str] = &["python", "node", "browser", "base", "code-interpreter-v1"];
 
 /// How often a build that waits for another looks again, and at its job.
 const LOCK_POLL: Duration = Duration::from_millis(50);

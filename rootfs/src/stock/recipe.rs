@@ -19,6 +19,12 @@ pub(super) const ENV: &[(&str, &str)] = &[
     ),
     ("LANG", "C.UTF-8"),
 ];
+const PLOTS: (&str, &str) = ("MPLBACKEND", "Agg");
+/// Where `npm install --global` puts things, for the user and for root.
+const MODULES: (&str, &str) = (
+    "NODE_PATH",
+    "/home/user/.local/lib/node_modules:/usr/local/lib/node_modules",
+);
 
 /// Turns a recipe's files into an archive.
 pub(super) const ASSEMBLE_SCRIPT: &str = include_str!("../../scripts/assemble.sh");
@@ -30,8 +36,8 @@ const MAX_PACKAGES: u64 = 1000;
 const MAX_NAME_BYTES: usize = 100;
 
 macro_rules! template {
-    ($file:literal) => {
-        include_str!(concat!("../../templates/", $file))
+    ($($file:literal),+) => {
+        concat!($(include_str!(concat!("../../templates/", $file))),+)
     };
 }
 
@@ -62,7 +68,7 @@ impl Recipe {
         Ok(match name {
             "python" => Self {
                 requirements: template!("python/requirements.txt"),
-                env: &[("MPLBACKEND", "Agg")],
+                env: &[PLOTS],
                 language: Some("python"),
                 preload: &["numpy", "pandas"],
                 rehearsals: &[(
@@ -76,17 +82,35 @@ impl Recipe {
             },
             "node" => Self {
                 language: Some("javascript"),
-                // Where `npm install --global` puts things, for the user and for root.
-                env: &[(
-                    "NODE_PATH",
-                    "/home/user/.local/lib/node_modules:/usr/local/lib/node_modules",
-                )],
+                env: &[MODULES],
                 ..stock(template!("node/packages.txt"), template!("node/setup.sh"))
             },
             "browser" => stock(
                 template!("browser/packages.txt"),
                 template!("browser/setup.sh"),
             ),
+            // E2B's SDKs ask for these two by default. They share one layer.
+            "base" => Self {
+                requirements: template!("python/requirements.txt", "base/requirements.txt"),
+                env: &[PLOTS, MODULES],
+                language: Some("python"),
+                ..stock(
+                    template!("python/packages.txt", "node/packages.txt"),
+                    template!("node/setup.sh", "python/setup.sh", "base/setup.sh"),
+                )
+            },
+            "code-interpreter-v1" => {
+                let Self {
+                    preload,
+                    rehearsals,
+                    ..
+                } = Self::stock("python")?;
+                Self {
+                    preload,
+                    rehearsals,
+                    ..Self::stock("base")?
+                }
+            }
             _ => return Err(Error::UnknownTemplate(name.to_owned())),
         })
     }

@@ -20,7 +20,17 @@ fn an_unknown_name_is_answered_with_the_known_ones() {
 #[test]
 fn each_stock_root_is_found_again_by_its_own_recipe() {
     let rig = Rig::new();
-    let layer = |name| vec![rig.import(&tar().file(name, "").bytes()).unwrap()];
+    // These two have one recipe.
+    let layer = |name: &str| {
+        vec![
+            rig.import(
+                &tar()
+                    .file(name.replace("code-interpreter-v1", "base"), "")
+                    .bytes(),
+            )
+            .unwrap(),
+        ]
+    };
     for name in STOCK {
         let (layers, note) = (layer(name), String::new());
         rig.store

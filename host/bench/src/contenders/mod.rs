@@ -88,7 +88,7 @@ impl<'a> Field<'a> {
         if settings.suites.iter().any(|suite| {
             matches!(
                 suite,
-                Suite::Clone | Suite::Exec | Suite::Density | Suite::Egress
+                Suite::Clone | Suite::Exec | Suite::Density | Suite::Egress | Suite::Service
             )
         }) {
             let snapshot = settings.template.warm(&settings.machine, build)?;

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -177,7 +176,7 @@ impl Args {
         }
         job.user = self.user.clone();
         job.directory = self.workdir.clone();
-        job.stdin = self.interactive || self.tty || (!self.detach && is_piped());
+        job.stdin = self.interactive || self.tty || (!self.detach && terminal::is_piped());
         job.terminal = self.tty.then(terminal::size);
         (job.language, job.context) = (self.language(), self.context.clone());
         (job.timeout, job.memory_bytes, job.pids) = (self.timeout, self.memory, self.pids);
@@ -253,11 +252,4 @@ fn variable(name: OsString, value: Option<OsString>) -> Option<(OsString, OsStri
     value
         .or_else(|| env::var_os(&name))
         .map(|value| (name, value))
-}
-
-/// Whether standard input is something other than a terminal or `/dev/null`.
-fn is_piped() -> bool {
-    let is_null =
-        rustix::fs::fstat(io::stdin()).is_ok_and(|it| it.st_rdev == rustix::fs::makedev(1, 3));
-    !is_null && !keiki_emulator::is_terminal(io::stdin())
 }

@@ -13,7 +13,7 @@ mod report;
 mod script;
 mod source;
 mod trail;
-mod workspace;
+pub(crate) mod workspace;
 
 use std::io::Write;
 use std::time::Duration;
@@ -26,6 +26,7 @@ pub(crate) use self::args::Args;
 use self::artifacts::Artifacts;
 use self::console::Console;
 use self::policy_file::PolicyFile;
+pub(crate) use self::policy_file::check_out_of_reach;
 use self::ports::Ports;
 use self::relay::Running;
 use self::report::Report;
@@ -70,7 +71,7 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     let directory = workspace.directory.as_deref();
     let mut writable = args.keep.prepare(&home, directory, workspace.mode)?;
     if let Some(directory) = directory.filter(|_| workspace.mode == WorkspaceMode::WriteThrough) {
-        policy_file::check_out_of_reach(&args.network, directory)?;
+        check_out_of_reach(&args.network, directory)?;
     }
     let text = args
         .network

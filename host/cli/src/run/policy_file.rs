@@ -83,7 +83,7 @@ impl<'a> PolicyFile<'a> {
 }
 
 /// A guest that writes through must not be able to widen its own policy, or to rewrite its log.
-pub(super) fn check_out_of_reach(args: &network::Args, workspace: &Path) -> Result<()> {
+pub(crate) fn check_out_of_reach(args: &network::Args, workspace: &Path) -> Result<()> {
     let workspace = workspace.canonicalize()?;
     for path in args.files() {
         // A link or a directory on the way could be swapped as well.

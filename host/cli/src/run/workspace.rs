@@ -1,4 +1,4 @@
-//! The options of `keiki run` that say what the guest sees of this machine's files.
+//! The options of `keiki run` and `keiki mcp` that say what the guest sees of this machine's files.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +14,7 @@ use crate::units;
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Workspace")]
-pub(super) struct Args {
+pub(crate) struct Args {
     /// A directory for the guest to see at /workspace, its working directory
     #[arg(long, value_name = "DIR", group = "files")]
     workspace: Option<PathBuf>,
@@ -48,7 +48,7 @@ pub(super) struct Args {
 }
 
 impl Args {
-    pub(super) fn options(&self) -> Result<Options> {
+    pub(crate) fn options(&self) -> Result<Options> {
         let mut options = Options::default();
         options.workspace = self.workspace.clone();
         options.seed = self.workspace_from.clone();

@@ -132,12 +132,7 @@ fn build(
 ) -> Result<u8> {
     Template::check_name(name).and_then(|()| Foundation::check(recipe))?;
     let mut files = Files::default();
-    let text = access
-        .policy
-        .as_ref()
-        .map(|it| files.read(it))
-        .transpose()?;
-    let policy = access.policy(text.as_deref(), None, &Default::default())?;
+    let policy = access.read_policy(&mut files)?;
     let (outside, (network, log_directory)) =
         (access.reaches_out(&policy), access.network(policy)?);
     let (placement, _hold) = (choose(choice)?, home.hold_images()?);

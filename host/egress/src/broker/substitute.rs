@@ -11,14 +11,15 @@ use crate::policy::Value;
 /// A header full of stand-ins must not grow into megabytes.
 const MAX_SUBSTITUTIONS: usize = 16;
 
-/// Returns whether a secret has gone into the `headers`.
-pub(crate) fn substitute(headers: &mut HeaderMap, secrets: &[(&Grant, &Value)]) -> bool {
-    let mut left = MAX_SUBSTITUTIONS;
+/// Returns the names of the secrets that have gone into the `headers`.
+pub(crate) fn substitute(headers: &mut HeaderMap, secrets: &[(&Grant, &Value)]) -> Vec<String> {
+    let (mut left, mut used) = (MAX_SUBSTITUTIONS, Vec::new());
     let mut replace = |text: &str| {
         let (mut text, before) = (text.to_owned(), left);
         for (grant, value) in secrets {
             let stand_in = grant.stand_in();
             let count = text.matches(&stand_in).count().min(left);
+            used.extend((count > 0).then(|| grant.name().to_owned()));
             (text, left) = (
                 text.replacen(&stand_in, value.reveal(), count),
                 left - count,
@@ -42,7 +43,7 @@ pub(crate) fn substitute(headers: &mut HeaderMap, secrets: &[(&Grant, &Value)]) 
             *value = new;
         }
     }
-    left < MAX_SUBSTITUTIONS
+    used
 }
 
 fn login_in(header: &str) -> Option<String> {

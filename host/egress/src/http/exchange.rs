@@ -96,7 +96,11 @@ impl Exchange {
         if !echoes.is_empty() {
             ask_for_plain_text(request.headers_mut());
         }
-        let has_secret = self.is_tls && substitute(request.headers_mut(), &secrets);
+        let used = self
+            .is_tls
+            .then(|| substitute(request.headers_mut(), &secrets));
+        let has_secret = used.as_ref().is_some_and(|it| !it.is_empty());
+        lock(&call.secrets).extend(used.into_iter().flatten());
         if has_secret {
             // No piece of an echo would be known for one.
             request.headers_mut().remove(header::RANGE);
@@ -213,6 +217,7 @@ impl Exchange {
             // The connection's own record counts them.
             sent_bytes: 0,
             received_bytes: 0,
+            secrets: Vec::new(),
             ..self.call.event(Some(objection))
         };
         let body = Full::from(format!("keiki: {event}\n")).map_err(|never| match never {});

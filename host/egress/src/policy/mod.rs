@@ -104,6 +104,26 @@ impl Policy {
         Ok(self)
     }
 
+    /// As [`broker`](Self::broker), for somebody who may neither widen this policy nor touch the
+    /// secrets of its `owner`, from whose policy it was copied.
+    pub fn broker_within(&mut self, owner: &Self, grant: &str, value: &str) -> Result<&mut Self> {
+        let parsed: Grant = grant.parse()?;
+        let (name, place) = (parsed.name(), parsed.host.with_port(parsed.port));
+        let problem = if owner.values.contains_key(name) {
+            "the operator has a secret of that name".into()
+        } else if parsed.host.name().is_none() {
+            // A grant for an address would also lift the guard on this machine's own.
+            "its host must be a name".into()
+        } else if owner.admit(&parsed.host, parsed.port).is_err() {
+            format!("the operator's policy does not admit its host; --allow {place} would")
+        } else {
+            return self.broker(grant, value);
+        };
+        Err(Error::Invalid(format!(
+            "cannot use the secret {name}: {problem}"
+        )))
+    }
+
     /// Has `name` lead to `address`, private or not, without a lookup. A rule must still admit the
     /// name.
     pub fn pin(&mut self, name: &str, address: IpAddr) -> Result<&mut Self> {

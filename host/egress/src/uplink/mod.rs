@@ -95,8 +95,13 @@ impl Uplink {
         self.authorities.iter().map(|it| pem(it)).collect()
     }
 
-    /// The first call reads the system's authorities.
-    pub(crate) fn tls_config(&self) -> std::result::Result<ClientConfig, rustls::Error> {
+    /// Its network, without the proxy.
+    pub fn route(&self) -> &dyn Route {
+        &*self.route
+    }
+
+    /// Whom it trusts. The first call reads the system's authorities.
+    pub fn tls_config(&self) -> std::result::Result<ClientConfig, rustls::Error> {
         let roots = self.tls.get_or_init(|| {
             let (mut roots, system) = (
                 RootCertStore::empty(),

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::label::Label;
 use super::{Cache, kernel};
-use crate::template::{Kernel, Traits};
-use crate::{Build, Error, Home, Machine, Result};
+use crate::template::{Kernel, Manifest, Traits};
+use crate::{Build, Error, Home, Machine, Result, Template};
 
 /// A recipe's base and kernel, present in a home. It can be serialised for another process there.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,6 +79,22 @@ impl Foundation {
             &recipe,
             build,
         )
+    }
+
+    /// All that `template` is, to build further on.
+    pub fn of(template: &Template) -> Result<Self> {
+        let Manifest {
+            root,
+            kernel,
+            traits,
+            ..
+        } = template.manifest.clone();
+        Ok(Self {
+            layers: root.image(&template.home)?.layers().into(),
+            settings: root.settings,
+            traits,
+            kernel,
+        })
     }
 
     fn on(ground: Ground, home: &Home, recipe: &Recipe, build: &Build<'_>) -> Result<Self> {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use axum::extract::Path;
 use axum::http::StatusCode;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use keiki_sandbox::{
@@ -15,12 +15,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokio::time::timeout;
 
-use super::streaming::{Outlet, streamed};
-use super::visit::Visit;
 use crate::error::{Refusal, Reply};
-use crate::keeper::{CodeContext, Feed, Keeper, Piece, Role};
+use crate::keeper::{CodeContext, Feed, Keeper, Piece, Role, explain};
 use crate::request::Payload;
+use crate::streaming::{Outlet, streamed};
 use crate::token;
+use crate::visit::Visit;
 
 const MAX_CONTEXTS: usize = 128;
 /// How long an unfinished line waits for its end, and how long it may grow meanwhile.
@@ -107,32 +107,30 @@ async fn execute(visit: Visit, Payload(asked): Payload<Execution>) -> Reply<Resp
             &env,
             None,
         )?;
-        (
-            visit
-                .handle
-                .call(move |it| it.start(&job, Role::Cell))
-                .await?,
-            None,
-        )
+        (visit.run(job, Role::Cell).await?, None)
     } else {
         let id = asked.context_id.map_or_else(
             || language(asked.language.as_deref()).map(|it| it.to_string()),
             Ok,
         )?;
         let mut job = visit.job(Program::Code(asked.code), &env, None)?;
+        let parent = visit.parent.clone();
         let starting = visit.handle.call(move |keeper| {
             let (Context { language, name }, known) = context(keeper, &id, &directory)?;
             known.count += 1;
             (job.language, job.context, job.directory) =
                 (Some(language), Some(name), Some(known.cwd.clone().into()));
             let count = Some(known.count);
-            Ok((keeper.start(&job, Role::Cell)?, count))
+            Ok((keeper.start(&job, Role::Cell, &parent)?, count))
         });
         starting.await?
     };
-    Ok(streamed("application/x-ndjson", |out| {
-        relay(feed, count, out)
-    }))
+    let run = [("keiki-run-id", feed.run.clone())];
+    Ok((
+        run,
+        streamed("application/x-ndjson", |out| relay(feed, count, out)),
+    )
+        .into_response())
 }
 
 async fn relay(mut feed: Feed, count: Option<u64>, out: Outlet) -> Reply<()> {
@@ -164,6 +162,10 @@ async fn relay(mut feed: Feed, count: Option<u64>, out: Outlet) -> Reply<()> {
                 if text.bytes.ends_with(b"\n") || text.bytes.len() > MAX_LINE_BYTES {
                     lines.extend(text.take(false));
                 }
+            }
+            Some(Piece::Denied(denied)) => {
+                lines.extend(text.take(true));
+                (text.is_stderr, text.bytes) = (true, explain(&denied).into());
             }
             Some(Piece::End(outcome)) => {
                 lines.extend(text.take(true));

@@ -13,9 +13,10 @@ use time::OffsetDateTime;
 
 use super::listing::timestamp;
 use super::rpc::Answer;
-use super::visit::{Visit, only_message, take_message};
 use crate::error::{Refusal, Reply};
+use crate::keeper::{only_message, take_message};
 use crate::request::Payload;
+use crate::visit::Visit;
 
 /// A file's metadata is its extended attributes that begin so.
 pub(super) const METADATA_PREFIX: &str = "user.e2b.";

@@ -12,12 +12,11 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::DAEMON_VERSION;
-use super::sandboxes::Own;
 use super::target::traffic_token;
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
 use crate::record::{Record, SnapshotRecord, State as Life};
-use crate::request::{Query, Tenant};
+use crate::request::{Own, Query, Tenant};
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;

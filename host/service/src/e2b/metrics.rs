@@ -10,11 +10,12 @@ use serde_json::{Value, json};
 use time::OffsetDateTime;
 
 use super::listing::timestamp;
-use super::sandboxes::Own;
-use super::visit::{Visit, only_message};
 use crate::error::Reply;
 use crate::fleet::{Fleet, lock};
+use crate::keeper::only_message;
+use crate::request::Own;
 use crate::request::Query;
+use crate::visit::Visit;
 
 const MAX_SAMPLES: usize = 360;
 

@@ -10,12 +10,11 @@ mod listing;
 mod metrics;
 mod ports;
 mod process;
-mod rpc;
+pub(crate) mod rpc;
 mod sandboxes;
-mod streaming;
-mod target;
+pub(crate) mod target;
+mod templates;
 mod transfer;
-mod visit;
 mod watch;
 
 use std::sync::Arc;
@@ -30,7 +29,7 @@ use tower_service::Service;
 use self::target::Target;
 use crate::error::{Refusal, Reply};
 use crate::fleet::Fleet;
-use crate::health;
+use crate::{health, own};
 
 const DAEMON_PORT: u16 = 49983;
 const CODE_PORT: u16 = 49999;
@@ -57,6 +56,8 @@ impl Api {
         let service = sandboxes::routes()
             .merge(listing::routes())
             .merge(metrics::routes())
+            .merge(templates::routes())
+            .merge(own::routes())
             .merge(health::routes());
         let daemon = process::routes()
             .merge(filesystem::routes())

@@ -7,8 +7,8 @@ use axum::response::Response;
 use hyper_util::rt::TokioIo;
 
 use super::target::TRAFFIC_TOKEN;
-use super::visit::Visit;
 use crate::error::{Refusal, Reply};
+use crate::visit::Visit;
 
 /// What is for the service alone.
 const OWN_HEADERS: [&str; 4] = [

@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::rpc::{self, Answer, Envelopes, KEEPALIVE_TIME, Messages};
-use super::visit::Visit;
 use crate::error::{Refusal, Reply};
-use crate::keeper::{Feed, Keeper, Piece, Process, ProcessConfig, Role};
+use crate::keeper::{Feed, Keeper, Piece, Process, ProcessConfig, Role, explain};
 use crate::request::{Payload, header};
+use crate::visit::Visit;
 
 /// What is kept of a command for as long as it runs.
 const MAX_CONFIG_BYTES: usize = 512 << 10;
@@ -154,7 +154,7 @@ async fn start(visit: Visit, headers: HeaderMap, request: Envelopes) -> Response
             has_terminal,
             has_input,
         });
-        let feed = visit.handle.call(move |it| it.start(&job, role)).await?;
+        let feed = visit.run(job, role).await?;
         relay(feed, has_terminal, &out).await
     })
 }
@@ -189,6 +189,14 @@ async fn relay(mut feed: Feed, has_terminal: bool, out: &Messages) -> Reply<()> 
                     _ => "stderr",
                 };
                 json!({"data": {name: BASE64_STANDARD.encode(bytes)}})
+            }
+            Some(Piece::Denied(denied)) => {
+                let (name, end) = if has_terminal {
+                    ("pty", "\r\n")
+                } else {
+                    ("stderr", "\n")
+                };
+                json!({"data": {name: BASE64_STANDARD.encode(explain(&denied).replace('\n', end))}})
             }
             Some(Piece::End(outcome)) => {
                 out.send(json!({"event": {"end": end(outcome)?}})).await;
@@ -245,7 +253,7 @@ async fn give(
     let bytes = BASE64_STANDARD
         .decode(text)
         .map_err(|why| Refusal::bad(format_args!("input: {why}")))?;
-    match visit.give(id, Some(bytes.into())).await? {
+    match visit.handle.give(id, Some(bytes.into())).await? {
         true => Ok(()),
         false => Err(Refusal::not_found("the process has ended")),
     }
@@ -281,7 +289,10 @@ async fn stream_input(visit: Visit, mut request: Envelopes) -> Response {
 }
 
 async fn close_input(visit: Visit, Payload(about): Payload<About>) -> Answer {
-    visit.give(about.process.input(&visit).await?, None).await?;
+    visit
+        .handle
+        .give(about.process.input(&visit).await?, None)
+        .await?;
     Ok(Json(json!({})))
 }
 

@@ -10,9 +10,9 @@ use bytes::{Buf, BytesMut};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::streaming::{Outlet, streamed};
 use crate::error::{Refusal, Reply};
 use crate::request::{Chunks, check_size, decode, header};
+use crate::streaming::{Outlet, streamed};
 
 const END_OF_STREAM: u8 = 2;
 const HEADER_BYTES: usize = 5;
@@ -59,7 +59,7 @@ impl IntoResponse for Failure {
 }
 
 /// The messages of a streaming call.
-pub(super) struct Envelopes {
+pub(crate) struct Envelopes {
     chunks: Chunks,
     buffer: BytesMut,
 }
@@ -82,7 +82,7 @@ impl<S: Sync> FromRequest<S> for Envelopes {
 }
 
 impl Envelopes {
-    pub(super) async fn next<T: DeserializeOwned>(&mut self) -> Reply<Option<T>> {
+    pub(crate) async fn next<T: DeserializeOwned>(&mut self) -> Reply<Option<T>> {
         loop {
             if let [flags, a, b, c, d, ..] = *self.buffer {
                 let length = u32::from_be_bytes([a, b, c, d]) as usize;

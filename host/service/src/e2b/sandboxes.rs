@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{FromRequestParts, Path, State};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use axum::http::request::Parts;
 use axum::routing::{delete, post, put};
 use axum::{Json, Router};
 use serde::Deserialize;
@@ -15,14 +14,11 @@ use serde_json::{Value, json};
 use super::listing::{connection, show_snapshot};
 use crate::access::Access;
 use crate::error::{Refusal, Reply};
-use crate::fleet::{Fleet, Slot};
-use crate::record::Wish;
-use crate::request::{Payload, Tenant};
+use crate::fleet::Fleet;
+use crate::record::{Wish, within_limit};
+use crate::request::{Own, Payload, Tenant};
 
-const DEFAULT_SECONDS: u32 = 300;
 const MAX_FORKS: usize = 100;
-/// What a sandbox's metadata, variables and network rules may come to.
-const MAX_WISH_BYTES: usize = 256 << 10;
 const MAX_NAME_BYTES: usize = 128;
 
 type Service = State<Arc<Fleet>>;
@@ -40,23 +36,8 @@ pub(super) fn routes() -> Router<Arc<Fleet>> {
         .route("/sandboxes/{id}/fork", post(fork))
         .route("/sandboxes/{id}/snapshots", post(take_snapshot))
         .route("/sandboxes/{id}/network", put(set_network))
-        .route("/templates/{id}", delete(remove_snapshot));
+        .route("/templates/{id}", delete(remove_source));
     routes.clone().nest("/v2", routes)
-}
-
-/// The tenant's sandbox that the path names.
-pub(super) struct Own(pub(super) Arc<Slot>);
-
-impl FromRequestParts<Arc<Fleet>> for Own {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Reply<Self> {
-        let Tenant(tenant) = Tenant::from_request_parts(parts, fleet).await?;
-        let Path(id) = Path::<String>::from_request_parts(parts, fleet)
-            .await
-            .map_err(Refusal::bad)?;
-        fleet.find(&tenant, &id).map(Self)
-    }
 }
 
 /// The fields of every request here. Each route reads its own.
@@ -88,10 +69,7 @@ struct AutoResume {
 
 impl Asked {
     fn lifetime(&self, fleet: &Fleet) -> Duration {
-        let default =
-            Duration::from_secs(DEFAULT_SECONDS.into()).min(fleet.settings.quotas.lifetime);
-        self.timeout
-            .map_or(default, |it| Duration::from_secs(it.into()))
+        fleet.lifetime(self.timeout)
     }
 
     /// Doing without any of these in silence would mislead.
@@ -138,16 +116,6 @@ fn access(network: Value) -> Reply<Access> {
         .map_err(|why| Refusal::bad(format_args!("network: {why}")))
 }
 
-fn within_limit(value: &impl serde::Serialize) -> Reply<()> {
-    match json!(value).to_string().len() {
-        ..=MAX_WISH_BYTES => Ok(()),
-        _ => Err(Refusal::bad(format_args!(
-            "metadata, envVars and network have at most {} KiB together",
-            MAX_WISH_BYTES >> 10
-        ))),
-    }
-}
-
 async fn create(
     State(fleet): Service,
     Tenant(tenant): Tenant,
@@ -164,19 +132,10 @@ async fn create(
         access: asked.network.map(access).transpose()?.unwrap_or_default(),
         auto_pause: asked.auto_pause.unwrap_or(false),
         auto_resume: asked.auto_resume.is_some_and(|it| it.enabled),
+        ..Wish::default()
     };
-    within_limit(&wish)?;
-    if let Some((name, _)) = wish
-        .env
-        .iter()
-        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-    {
-        return Err(Refusal::bad(format_args!(
-            "envVars: {name:?} cannot be a variable"
-        )));
-    }
     let slot = fleet
-        .labour(move |it| it.create(&tenant, wish, lifetime))
+        .labour(move |it| it.create(&tenant, wish, None, lifetime))
         .await?;
     Ok((StatusCode::CREATED, Json(connection(&fleet, &slot))))
 }
@@ -269,13 +228,17 @@ async fn take_snapshot(
     Ok((StatusCode::CREATED, Json(show_snapshot(&record))))
 }
 
-async fn remove_snapshot(
+/// A snapshot is a template to E2B.
+async fn remove_source(
     State(fleet): Service,
     Tenant(tenant): Tenant,
     Path(id): Path<String>,
 ) -> Reply<StatusCode> {
     fleet
-        .change(move |it| it.remove_snapshot(&tenant, &id))
+        .change(move |it| match it.find_template(&tenant, &id) {
+            Some(template) => it.remove_template(&template),
+            None => it.remove_snapshot(&tenant, &id),
+        })
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }

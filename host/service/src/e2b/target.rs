@@ -1,7 +1,6 @@
 //! Which sandbox a request is for, and whether it may enter.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
@@ -10,17 +9,15 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use sha2::{Digest, Sha256};
 use time::OffsetDateTime;
 
-use super::visit::Visit;
 use super::{CODE_PORT, DAEMON_PORT};
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
 use crate::record::State;
 use crate::request::{Query, header};
 use crate::token::is_same;
+use crate::visit::Visit;
 
 pub(super) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
-/// What a sandbox gets when a request resumes it.
-const RESUMED_LIFETIME: Duration = Duration::from_secs(300);
 
 pub(super) struct Target {
     slot: Arc<Slot>,
@@ -80,10 +77,7 @@ impl Target {
             record.state == State::Paused && record.wish.auto_resume
         };
         if wakes {
-            let (slot, lifetime) = (
-                self.slot.clone(),
-                RESUMED_LIFETIME.min(fleet.settings.quotas.lifetime),
-            );
+            let (slot, lifetime) = (self.slot.clone(), fleet.lifetime(None));
             fleet.labour(move |it| it.resume(&slot, lifetime)).await?;
         }
         Visit::new(self.slot)
@@ -96,7 +90,7 @@ pub(super) fn traffic_token(access_token: &str) -> String {
 }
 
 /// The sandbox's id and port, from the headers or from a host name that begins `PORT-ID.`.
-fn address(request: &Request) -> Reply<Option<(&str, u16)>> {
+pub(crate) fn address(request: &Request) -> Reply<Option<(&str, u16)>> {
     let headers = request.headers();
     if let Some(id) = header(headers, "e2b-sandbox-id") {
         let port = header(headers, "e2b-sandbox-port").map_or(Ok(DAEMON_PORT), str::parse);

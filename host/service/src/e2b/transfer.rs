@@ -15,10 +15,11 @@ use keiki_protocol::{Attribute, Entry, FileAction, FileJob};
 use serde_json::{Value, json};
 
 use super::filesystem::{METADATA_PREFIX, describe, metadata};
-use super::streaming::streamed;
-use super::visit::{FileTask, Visit, only_message};
 use crate::error::{Refusal, Reply};
+use crate::keeper::{FileTask, only_message};
 use crate::request::{Chunks, Query, check_size, header};
+use crate::streaming::{download as as_download, streamed};
+use crate::visit::Visit;
 
 /// What is inflated at a time, and so at most a thousand times as much is held.
 const GZIP_STEP_BYTES: usize = 4096;
@@ -34,22 +35,14 @@ async fn download(visit: Visit, query: Query) -> Reply<Response> {
         .await?;
     // Until the first bytes are here, a failure can still have a status.
     let mut next = task.next().await?;
-    let mut response = streamed("application/octet-stream", |out| async move {
+    let response = streamed("application/octet-stream", |out| async move {
         while let Some(bytes) = next {
             out.send(bytes).await;
             next = task.next().await?;
         }
         Ok(())
     });
-    // A browser must not run what a guest has written.
-    let headers = [
-        (names::CONTENT_DISPOSITION, "attachment"),
-        (names::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    ];
-    response
-        .headers_mut()
-        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    Ok(response)
+    Ok(as_download(response))
 }
 
 async fn upload(
@@ -161,11 +154,11 @@ impl<'a> Upload<'a> {
 
     /// Returns false if the guest has given up, for a reason that [`finish`](Self::finish) gives.
     async fn write(&mut self, bytes: Bytes) -> Reply<bool> {
-        self.visit.give(self.task.id, Some(bytes)).await
+        self.visit.handle.give(self.task.id, Some(bytes)).await
     }
 
     async fn finish(self) -> Reply<Value> {
-        self.visit.give(self.task.id, None).await?;
+        self.visit.handle.give(self.task.id, None).await?;
         let entry: Entry = only_message(&self.task.rest().await?)?;
         let whole = describe(&entry);
         Ok(

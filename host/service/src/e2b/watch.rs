@@ -16,11 +16,12 @@ use tokio::time::timeout;
 
 use super::filesystem::{describe, examine, kind};
 use super::rpc::{self, Answer, Envelopes, KEEPALIVE_TIME};
-use super::visit::{FileTask, Visit, take_message};
 use crate::error::{Refusal, Reply};
 use crate::fleet::lock;
+use crate::keeper::{FileTask, take_message};
 use crate::request::Payload;
 use crate::token;
+use crate::visit::Visit;
 
 const MAX_WATCHERS: usize = 256;
 const MAX_EVENTS_AT_ONCE: usize = 10_000;

@@ -11,12 +11,33 @@ use serde_json::json;
 use time::OffsetDateTime;
 
 use super::{Fleet, Slot, lock};
-use crate::access::Access;
+use crate::depot::Stock;
 use crate::error::{Refusal, Reply};
 use crate::keeper::{Handle, Roster};
-use crate::record::{Nature, Record, State, Wish};
+use crate::record::{Nature, Record, Staged, State, Wish};
 use crate::store::Kind;
 use crate::{Result, admission, token};
+
+const USUAL_LIFETIME: Duration = Duration::from_mins(5);
+/// What a live guest may add to its workspace.
+const MAX_WRITTEN_BYTES: u64 = 16 << 30;
+
+/// The directories of a new sandbox that is to work in its workspace.
+#[derive(Default)]
+pub(crate) struct Workspace {
+    pub(crate) options: Options,
+    pub(crate) staged: Option<Arc<Staged>>,
+}
+
+impl Workspace {
+    fn settle(self, nature: &mut Nature) -> Options {
+        if self.options.workspace.is_some() || nature.directory == nature.home {
+            nature.directory = "/workspace".into();
+        }
+        (nature.is_in_workspace, nature.staged) = (true, self.staged);
+        self.options
+    }
+}
 
 /// A live sandbox's share of its tenant's quota.
 pub(super) struct Seat {
@@ -41,18 +62,34 @@ impl Fleet {
         &self,
         tenant: &str,
         mut wish: Wish,
+        workspace: Option<Workspace>,
         lifetime: Duration,
     ) -> Reply<Arc<Slot>> {
+        wish.check()?;
+        self.check_secrets(tenant, &wish.secrets)?;
         let Some(source) = self.find_snapshot(tenant, &wish.template) else {
-            let stock = self.depot.stock(&wish.template)?;
-            let record = self.new_record(tenant, wish, stock.nature, lifetime)?;
-            return self.launch(record, Roster::default(), &|it| stock.pool.claim(it), None);
+            let Stock { pool, mut nature } =
+                self.depot.stock(&self.locate(tenant, &wish.template)?)?;
+            let mut own = workspace.map_or_else(Options::default, |it| it.settle(&mut nature));
+            // What a live guest writes is in no record, and is bounded for each.
+            own.quota_bytes = Some(self.settings.quotas.storage_bytes.min(MAX_WRITTEN_BYTES));
+            let claim = |options: &Options| {
+                let mut own = own.clone();
+                own.network = options.network.clone();
+                pool.claim(&own)
+            };
+            let record = self.new_record(tenant, wish, nature, lifetime)?;
+            return self.launch(record, Roster::default(), &claim, None);
         };
+        if workspace.is_some_and(|it| it.options.workspace.is_some()) {
+            return Err(Refusal::bad("workspace: a snapshot brings its own"));
+        }
         wish.env = source.env.into_iter().chain(wish.env).collect();
-        let (record, snapshot) = (
+        let (mut record, snapshot) = (
             self.new_record(tenant, wish, source.nature, lifetime)?,
             self.load(&source.saved)?,
         );
+        record.origin = Some(source.id);
         self.launch(record, source.saved.roster, &|it| snapshot.spawn(it), None)
     }
 
@@ -89,7 +126,7 @@ impl Fleet {
         let _turn = self.turn_of(slot)?;
         let (handle, tenant) = (running(slot)?, slot.record().tenant.clone());
         if !self.is_draining.load(Ordering::SeqCst) {
-            self.check_storage(&tenant)?;
+            self.room(&tenant)?;
         }
         let (saved, earlier) = (self.save(&handle)?, slot.record().saved.clone());
         let paused = self.amend(slot, |it| {
@@ -114,7 +151,11 @@ impl Fleet {
             return Ok(false);
         };
         let snapshot = self.load(&saved)?;
-        let live = self.animate(slot, saved.roster, &|it| snapshot.spawn(it))?;
+        let seat = self.seat(slot)?;
+        let live = (
+            self.animate(slot, saved.roster, &|it| snapshot.spawn(it))?,
+            seat,
+        );
         let resumed = self.amend(slot, |it| (it.state, it.ends) = (State::Running, ends));
         resumed.inspect_err(|_| live.0.end())?;
         *lock(&slot.live) = Some(live);
@@ -127,25 +168,28 @@ impl Fleet {
         Ok(self.amend(slot, |it| it.ends = ends)?)
     }
 
-    pub(crate) fn set_access(
-        &self,
-        slot: &Slot,
-        access: Access,
-        has_internet: Option<bool>,
-    ) -> Reply<()> {
-        let _turn = self.turn_of(slot)?;
-        let mut wish = slot.record().wish.clone();
-        (wish.access.allow_out, wish.access.deny_out) = (access.allow_out, access.deny_out);
-        wish.has_internet = has_internet.unwrap_or(wish.has_internet);
-        let policy = wish
-            .access
-            .policy(wish.has_internet, self.settings.network.policy.as_ref())?;
-        if let Ok(handle) = slot.handle() {
-            handle.call_blocking(move |it| {
-                Ok(it.sandbox.set_policy(Arc::unwrap_or_clone(policy))?)
+    /// Makes a sandbox what it was in a snapshot of it, or in the one that it came from.
+    pub(crate) fn roll_back(&self, slot: &Slot, wanted: &str) -> Reply<()> {
+        let (_turn, record) = (self.turn_of(slot)?, slot.record().clone());
+        let target = (self.find_snapshot(&record.tenant, wanted))
+            .filter(|it| it.sandbox == record.id || Some(&it.id) == record.origin.as_ref())
+            .ok_or_else(|| {
+                Refusal::not_found(format_args!(
+                    "snapshot: the sandbox has none named {wanted:?}"
+                ))
             })?;
-        }
-        Ok(self.amend(slot, |it| it.wish = wish)?)
+        let (earlier, snapshot) = (running(slot)?, self.load(&target.saved)?);
+        let handle = self.animate(slot, target.saved.roster, &|it| snapshot.spawn(it))?;
+        lock(&slot.live)
+            .iter_mut()
+            .for_each(|it| it.0 = handle.clone());
+        earlier.end();
+        (slot.trail).note(
+            "",
+            "sandbox",
+            &json!({"action": "rolled back", "from": target.id}),
+        );
+        Ok(())
     }
 
     pub(crate) fn kill(&self, slot: &Slot) -> Reply<()> {
@@ -167,7 +211,8 @@ impl Fleet {
         lock(&slot.live).take();
         let saved = slot.record().saved.clone();
         self.amend(slot, |it| {
-            (it.state, it.ends, it.saved) = (State::Lost, OffsetDateTime::now_utc(), None)
+            (it.state, it.ends, it.saved) = (State::Lost, OffsetDateTime::now_utc(), None);
+            it.nature.staged = None;
         })?;
         saved.inspect(|it| self.discard(it));
         tracing::warn!(sandbox = slot.trail.sandbox(), "a sandbox was lost");
@@ -180,6 +225,12 @@ impl Fleet {
         let turn = lock(&slot.turn);
         (self.get(slot.trail.sandbox()).map(|_| turn))
             .ok_or_else(|| Refusal::not_found("the sandbox was not found"))
+    }
+
+    /// For a client who has asked for so many `seconds`, or for nothing.
+    pub(crate) fn lifetime(&self, seconds: Option<u32>) -> Duration {
+        let usual = USUAL_LIFETIME.min(self.settings.quotas.lifetime);
+        seconds.map_or(usual, |it| Duration::from_secs(it.into()))
     }
 
     fn end_of(&self, lifetime: Duration) -> Reply<OffsetDateTime> {
@@ -210,6 +261,7 @@ impl Fleet {
             ends: self.end_of(lifetime)?,
             wish,
             nature,
+            origin: None,
             saved: None,
         })
     }
@@ -230,7 +282,8 @@ impl Fleet {
             json!({ "action": action, "from": source.unwrap_or(&record.wish.template) }),
             self.slot_for(record),
         );
-        let live = self.animate(&slot, roster, spawn)?;
+        let seat = self.seat(&slot)?;
+        let live = (self.animate(&slot, roster, spawn)?, seat);
         self.amend(&slot, |_| {}).inspect_err(|_| live.0.end())?;
         slot.trail.note("", "sandbox", &details);
         *lock(&slot.live) = Some(live);
@@ -238,22 +291,22 @@ impl Fleet {
         Ok(slot)
     }
 
-    fn animate(&self, slot: &Slot, roster: Roster, spawn: Spawn<'_>) -> Reply<(Handle, Seat)> {
+    fn animate(&self, slot: &Slot, roster: Roster, spawn: Spawn<'_>) -> Reply<Handle> {
         let (mut options, record) = (Options::default(), slot.record().clone());
         options.network = self.settings.network.clone();
-        let policy = (record.wish.access)
-            .policy(record.wish.has_internet, options.network.policy.as_ref())?;
-        (options.network.policy, options.network.observer) =
-            (Some(policy), Some(slot.trail.observer()));
-        let seat = self.seat(record.tenant, record.nature.memory_bytes)?;
-        Ok((
-            Handle::start(spawn(&options)?, roster, slot.trail.clone())?,
-            seat,
-        ))
+        options.network.policy = Some(self.policy(&record.tenant, &record.wish)?);
+        options.network.observer = Some(slot.trail.observer());
+        // A tenant cannot undo what has happened to a directory of the host.
+        options.accept_changes = true;
+        Ok(Handle::start(spawn(&options)?, roster, slot.trail.clone())?)
     }
 
-    fn seat(&self, tenant: String, bytes: u64) -> Reply<Seat> {
+    fn seat(&self, slot: &Slot) -> Reply<Seat> {
         admission::check_room()?;
+        let (tenant, bytes) = {
+            let record = slot.record();
+            (record.tenant.clone(), record.nature.memory_bytes)
+        };
         let (mut usage, quotas) = (lock(&self.usage), self.settings.quotas);
         let (count, total) = usage.entry(tenant.clone()).or_default();
         if self.is_draining.load(Ordering::SeqCst) {
@@ -278,7 +331,7 @@ impl Fleet {
     }
 }
 
-pub(super) fn running(slot: &Slot) -> Reply<Handle> {
+pub(crate) fn running(slot: &Slot) -> Reply<Handle> {
     let state = slot.record().state;
     match state {
         State::Paused => Err(Refusal::new(StatusCode::CONFLICT, "the sandbox is paused")),

@@ -4,25 +4,35 @@
 //! where a client that hangs up cannot leave it half made.
 
 mod lifecycle;
+mod network;
 mod snapshots;
+mod staging;
+mod storage;
+mod templates;
 mod upkeep;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use keiki_audit::Log;
 
+pub(crate) use self::lifecycle::{Workspace, running};
+pub(crate) use self::templates::{TENANTS_PREFIX, home_name, template_id};
 use crate::admission::Admission;
+use crate::artifacts::Artifacts;
 use crate::depot::Depot;
 use crate::e2b::Session;
 use crate::error::{Refusal, Reply};
-use crate::keeper::{Handle, Trail};
-use crate::record::{Record, SnapshotRecord, State};
+use crate::foundry::Foundry;
+use crate::keeper::{Books, Handle, Trail};
+use crate::record::{Record, SnapshotRecord, Staged, State, TemplateRecord};
 use crate::store::{Kind, Store};
+use crate::telemetry::Tracing;
+use crate::vault::Vault;
 use crate::{Error, Result, Settings};
 
 pub(crate) struct Fleet {
@@ -30,10 +40,17 @@ pub(crate) struct Fleet {
     pub(crate) admission: Admission,
     pub(crate) depot: Depot,
     pub(crate) is_draining: AtomicBool,
-    log: Arc<Log>,
+    pub(crate) books: Arc<Books>,
+    pub(crate) artifacts: Artifacts,
+    pub(crate) vault: Vault,
+    pub(crate) foundry: Foundry,
     store: Store,
     /// Holds the machines on disk.
     directory: PathBuf,
+    /// Holds the directories that are `staged`.
+    stage: PathBuf,
+    staged: Mutex<HashMap<String, Arc<Staged>>>,
+    templates: Mutex<HashMap<String, TemplateRecord>>,
     slots: Mutex<HashMap<String, Arc<Slot>>>,
     snapshots: Mutex<BTreeMap<String, SnapshotRecord>>,
     /// For each tenant, its live sandboxes and their RAM.
@@ -45,7 +62,7 @@ pub(crate) struct Slot {
     record: Mutex<Record>,
     live: Mutex<Option<(Handle, lifecycle::Seat)>>,
     turn: Mutex<()>,
-    trail: Trail,
+    pub(crate) trail: Trail,
     pub(crate) session: Session,
 }
 
@@ -62,29 +79,39 @@ impl Slot {
 
 impl Fleet {
     /// Takes up what an earlier service has left.
-    pub(crate) fn open(settings: Settings) -> Result<Self> {
+    pub(crate) fn open(settings: Settings, tracing: Option<Tracing>) -> Result<Self> {
         let root = settings.home.path().join("service");
-        let directory = root.join("machines");
-        (fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&directory))
-        .map_err(Error::file("create", &directory))?;
+        let [directory, stage] = ["machines", "staged"].map(|it| root.join(it));
+        for path in [&directory, &stage] {
+            private_directory(path).map_err(Error::file("create", path))?;
+        }
         let store = Store::open(&root.join("records.sqlite"))?;
-        let snapshots = store.all::<SnapshotRecord>(Kind::Snapshot)?.into_iter();
+        let templates = store.all::<TemplateRecord>(Kind::Template)?.into_iter();
+        let log = Log::open(&settings.home.audit())?;
         let fleet = Self {
             admission: Admission::new(&settings),
-            depot: Depot::new(&settings.home, settings.pool),
+            depot: Depot::new(&settings),
             is_draining: AtomicBool::new(false),
-            log: Log::open(&settings.home.audit())?.into(),
+            books: Arc::new(Books { log, tracing }),
+            artifacts: Artifacts::open(root.join("artifacts"))?,
+            vault: Vault::new(&settings.home),
+            foundry: Foundry::default(),
             directory,
+            stage,
+            staged: Mutex::default(),
+            templates: Mutex::new(templates.map(|it| (it.id.clone(), it)).collect()),
             slots: Mutex::default(),
-            snapshots: Mutex::new(snapshots.map(|it| (it.id.clone(), it)).collect()),
+            snapshots: Mutex::default(),
             usage: Arc::default(),
             store,
             settings,
         };
-        for record in fleet.store.all::<Record>(Kind::Sandbox)? {
+        for mut record in fleet.store.all::<SnapshotRecord>(Kind::Snapshot)? {
+            fleet.take_up(&mut record.nature);
+            lock(&fleet.snapshots).insert(record.id.clone(), record);
+        }
+        for mut record in fleet.store.all::<Record>(Kind::Sandbox)? {
+            fleet.take_up(&mut record.nature);
             let (state, slot) = (record.state, fleet.slot_for(record));
             if state == State::Running {
                 fleet.give_up(&slot)?;
@@ -141,7 +168,7 @@ impl Fleet {
 
     fn slot_for(&self, record: Record) -> Arc<Slot> {
         Arc::new(Slot {
-            trail: Trail::new(&self.log, &record.tenant, &record.id),
+            trail: Trail::new(&self.books, &record.tenant, &record.id),
             record: record.into(),
             live: Mutex::default(),
             turn: Mutex::default(),
@@ -157,6 +184,13 @@ impl Fleet {
         *slot.record() = record;
         Ok(())
     }
+}
+
+pub(crate) fn private_directory(path: &Path) -> std::io::Result<()> {
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

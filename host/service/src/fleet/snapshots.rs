@@ -1,6 +1,5 @@
 //! Machines on disk: those of paused sandboxes, and the snapshots that tenants keep.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -19,7 +18,7 @@ impl Fleet {
     /// A `name` that is in use moves to the new snapshot, since the latest of a name is found.
     pub(crate) fn take_snapshot(&self, slot: &Slot, name: Option<String>) -> Reply<SnapshotRecord> {
         let (_turn, source) = (self.turn_of(slot)?, slot.record().clone());
-        self.check_storage(&source.tenant)?;
+        self.room(&source.tenant)?;
         let saved = self.save(&running(slot)?)?;
         let record = SnapshotRecord {
             id: saved.name.clone(),
@@ -97,56 +96,5 @@ impl Fleet {
     /// What stays is swept at the next start.
     pub(super) fn discard(&self, saved: &Saved) {
         let _ = fs::remove_dir_all(self.directory.join(&saved.name));
-    }
-
-    /// The save that passes the quota is the last.
-    pub(super) fn check_storage(&self, tenant: &str) -> Reply<()> {
-        let used: u64 = self
-            .machines()
-            .iter()
-            .filter(|it| it.0 == tenant)
-            .map(|it| it.2)
-            .sum();
-        match self.settings.quotas.storage_bytes {
-            quota if used < quota => Ok(()),
-            quota => Err(Refusal::too_many(format_args!(
-                "the quota is {} MiB of paused sandboxes and snapshots",
-                quota >> 20
-            ))),
-        }
-    }
-
-    /// Removes the machines that no record names.
-    pub(super) fn sweep(&self) {
-        let known = BTreeSet::from_iter(
-            self.machines()
-                .into_iter()
-                .map(|it| std::ffi::OsString::from(it.1)),
-        );
-        for entry in fs::read_dir(&self.directory)
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            if !known.contains(&entry.file_name()) {
-                let _ = fs::remove_dir_all(entry.path());
-            }
-        }
-    }
-
-    /// The tenant, the name and the size of each.
-    fn machines(&self) -> Vec<(String, String, u64)> {
-        let row =
-            |tenant: &String, saved: &Saved| (tenant.clone(), saved.name.clone(), saved.bytes);
-        let mut rows = Vec::from_iter(
-            lock(&self.snapshots)
-                .values()
-                .map(|it| row(&it.tenant, &it.saved)),
-        );
-        for slot in self.all() {
-            let record = slot.record();
-            rows.extend(record.saved.iter().map(|it| row(&record.tenant, it)));
-        }
-        rows
     }
 }

@@ -49,6 +49,7 @@ impl Fleet {
     pub(crate) async fn drain(self: &Arc<Self>) -> usize {
         const AT_ONCE: usize = 4;
         self.is_draining.store(true, Ordering::SeqCst);
+        self.foundry.cancel();
         // Each sandbox that is being made has a seat, and is here once that work has ended.
         self.admission.close().await;
         let (mut tasks, mut lost) = (JoinSet::new(), 0);
@@ -57,7 +58,13 @@ impl Fleet {
             for slot in live.by_ref().take(AT_ONCE - tasks.len()) {
                 let fleet = self.clone();
                 tasks.spawn_blocking(move || {
-                    fleet.pause(&slot).is_ok() || fleet.get(slot.trail.sandbox()).is_none()
+                    let is_transient = slot.record().wish.is_transient;
+                    let done = if is_transient {
+                        fleet.kill(&slot)
+                    } else {
+                        fleet.pause(&slot)
+                    };
+                    done.is_ok() || fleet.get(slot.trail.sandbox()).is_none()
                 });
             }
             match tasks.join_next().await {
@@ -91,11 +98,13 @@ impl Fleet {
     }
 
     fn do_chores(&self) {
-        self.depot.drop_idle();
+        self.depot.tend();
+        self.foundry.forget_old();
+        self.clear_stage();
         let oldest =
             (self.settings.audit_retention).and_then(|it| SystemTime::now().checked_sub(it));
-        let kept = oldest.map_or(Ok(0), |it| self.log.retain_since(it));
-        if let Err(error) = kept.and(self.log.sync()) {
+        let kept = oldest.map_or(Ok(0), |it| self.books.log.retain_since(it));
+        if let Err(error) = kept.and(self.books.log.sync()) {
             tracing::error!(?error, "cannot keep up the audit log");
         }
     }

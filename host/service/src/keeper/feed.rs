@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use bytes::Bytes;
-use keiki_sandbox::{Outcome, Stream};
+use keiki_sandbox::egress::Event;
+use keiki_sandbox::{JobId, Outcome, Stream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::handle::Bell;
@@ -20,6 +21,8 @@ pub(crate) enum Piece {
     /// With its first process's id in the guest.
     Started(u32),
     Output(Stream, Bytes),
+    /// What the sandbox was denied while the job ran. It comes just before the end.
+    Denied(Vec<Event>),
     End(Outcome),
 }
 
@@ -27,12 +30,22 @@ impl Piece {
     fn cost(&self) -> usize {
         match self {
             Self::Output(_, bytes) => PIECE_BYTES + bytes.len(),
-            Self::Started(_) | Self::End(_) => PIECE_BYTES,
+            Self::Started(_) | Self::Denied(_) | Self::End(_) => PIECE_BYTES,
         }
     }
 }
 
+/// Lines for the standard error of a client who cannot change the policy.
+pub(crate) fn explain(denied: &[Event]) -> String {
+    let line =
+        |it: &Event| format!("keiki: {it}\n").replacen("; --allow", "; the operator's --allow", 1);
+    denied.iter().map(line).collect()
+}
+
 pub(crate) struct Feed {
+    pub(crate) id: JobId,
+    /// The job's id in the audit log.
+    pub(crate) run: String,
     pieces: UnboundedReceiver<Piece>,
     unread: Arc<AtomicUsize>,
     bell: Bell,
@@ -43,7 +56,7 @@ pub(super) struct Feeder {
     unread: Arc<AtomicUsize>,
 }
 
-pub(super) fn feed(bell: &Bell) -> (Feeder, Feed) {
+pub(super) fn feed(bell: &Bell, id: JobId, run: String) -> (Feeder, Feed) {
     let ((sender, pieces), unread) = (unbounded_channel(), Arc::<AtomicUsize>::default());
     let feeder = Feeder {
         pieces: sender,
@@ -52,6 +65,8 @@ pub(super) fn feed(bell: &Bell) -> (Feeder, Feed) {
     (
         feeder,
         Feed {
+            id,
+            run,
             pieces,
             unread,
             bell: bell.clone(),

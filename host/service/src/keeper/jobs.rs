@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 use super::feed::{Feeder, feed};
 use super::{Feed, Keeper, Piece, Trail};
 use crate::error::{Refusal, Reply};
+use crate::telemetry::{Parent, Span};
 
 /// The jobs of one sandbox, and the readers and waiting writers of one job.
 const MAX_JOBS: usize = 1024;
@@ -56,6 +57,7 @@ pub(super) struct Tracked {
     pub(super) role: Role,
     /// Its id in the audit log, unless it only looks.
     pub(super) run: Option<String>,
+    span: Option<Span>,
     feeders: Vec<Feeder>,
     is_held: bool,
     is_abandoned: bool,
@@ -70,6 +72,7 @@ impl Tracked {
         Self {
             role,
             run,
+            span: None,
             feeders: Vec::new(),
             is_held: false,
             is_abandoned: false,
@@ -79,7 +82,8 @@ impl Tracked {
     }
 
     /// Without an `outcome`, its sandbox has stopped first.
-    pub(super) fn record_end(&self, outcome: Option<&Outcome>, trail: &Trail) {
+    pub(super) fn record_end(&mut self, outcome: Option<&Outcome>, trail: &Trail) {
+        self.span.take().into_iter().for_each(|it| it.end(outcome));
         let [stdin, stdout, stderr, results] = &self.digests;
         if let Some(run) = &self.run {
             let details = json!({
@@ -93,9 +97,10 @@ impl Tracked {
 }
 
 impl Keeper {
-    pub(crate) fn start(&mut self, job: &Job, role: Role) -> Reply<Feed> {
+    pub(crate) fn start(&mut self, job: &Job, role: Role, parent: &Parent) -> Reply<Feed> {
         self.check_room()?;
         let mut details = json!({
+            "trace": parent.trace_id(),
             "user": job.user,
             "directory": job.directory.as_ref().map(|it| it.to_string_lossy()),
             "variables": Vec::from_iter(job.env.iter().map(|it| it.0.to_string_lossy())),
@@ -114,11 +119,18 @@ impl Keeper {
             .map(|it| it.insert(field.into(), json!(Excerpt::of(&text))));
         let run = self.trail.begin(kind, &details)?;
         let id = self.sandbox.start(job)?;
-        self.jobs.insert(id, Tracked::new(role, Some(run)));
+        let span = self.trail.span(kind, &run, parent);
+        self.jobs.insert(
+            id,
+            Tracked {
+                span,
+                ..Tracked::new(role, Some(run))
+            },
+        );
         self.follow(id)
     }
 
-    pub(crate) fn start_file_job(&mut self, job: FileJob) -> Reply<(JobId, Feed)> {
+    pub(crate) fn start_file_job(&mut self, job: FileJob) -> Reply<Feed> {
         self.check_room()?;
         let action = match job.action() {
             FileAction::Read => Some("read"),
@@ -139,13 +151,14 @@ impl Keeper {
             .transpose()?;
         let id = self.sandbox.start_file_job(job)?;
         self.jobs.insert(id, Tracked::new(Role::File, run));
-        Ok((id, self.follow(id)?))
+        self.follow(id)
     }
 
     /// The job's events from now on.
     pub(crate) fn follow(&mut self, id: JobId) -> Reply<Feed> {
-        let (feeder, feed) = feed(&self.bell);
+        let bell = self.bell.clone();
         let job = self.client_of(id, |it| it.feeders.len())?;
+        let (feeder, feed) = feed(&bell, id, job.run.clone().unwrap_or_default());
         job.feeders.push(feeder);
         Ok(feed)
     }
@@ -239,7 +252,14 @@ impl Keeper {
             {
                 digest.update(bytes)
             }
-            (Piece::End(outcome), ..) => job.record_end(Some(outcome), &self.trail),
+            (Piece::End(outcome), role, _) => {
+                let is_told = !matches!(role, Role::File) && !job.feeders.is_empty();
+                let denied = is_told.then(|| self.sandbox.take_denials());
+                if let Some(piece) = denied.filter(|it| !it.is_empty()).map(Piece::Denied) {
+                    job.feeders.iter().for_each(|it| it.push(&piece));
+                }
+                job.record_end(Some(outcome), &self.trail);
+            }
             _ => {}
         }
         job.feeders.iter().for_each(|it| it.push(&piece));

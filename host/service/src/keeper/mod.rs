@@ -4,6 +4,8 @@
 //! for a client: a job whose readers are behind is held back, and the guest stalls that job alone.
 
 mod feed;
+mod files;
+mod gather;
 mod handle;
 mod jobs;
 mod trail;
@@ -15,12 +17,14 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use keiki_sandbox::{JobId, Language, Sandbox};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::feed::{Feed, Piece};
+pub(crate) use self::feed::{Feed, Piece, explain};
+pub(crate) use self::files::{FileTask, only_message, take_message};
+pub(crate) use self::gather::Gathered;
 pub(crate) use self::handle::Handle;
 use self::handle::{Bell, Order};
 use self::jobs::Tracked;
 pub(crate) use self::jobs::{Process, ProcessConfig, Role};
-pub(crate) use self::trail::Trail;
+pub(crate) use self::trail::{Books, Trail};
 
 pub(crate) struct Keeper {
     pub(crate) sandbox: Sandbox,
@@ -62,7 +66,7 @@ impl Keeper {
         }
         std::mem::take(&mut self.jobs)
             .into_values()
-            .for_each(|job| job.record_end(None, &self.trail));
+            .for_each(|mut job| job.record_end(None, &self.trail));
     }
 
     fn serve(&mut self, orders: &Receiver<Order>) -> keiki_sandbox::Result<()> {

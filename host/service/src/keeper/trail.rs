@@ -1,4 +1,4 @@
-//! One sandbox's part of the audit log.
+//! One sandbox's part of the audit log and of the traces.
 
 use std::sync::Arc;
 
@@ -7,14 +7,21 @@ use keiki_sandbox::egress::{Event, Observer};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::telemetry::{Parent, Span, Tracing};
 use crate::{Result, token};
 
+/// Where the doings of all sandboxes are written.
+pub(crate) struct Books {
+    pub(crate) log: Log,
+    pub(crate) tracing: Option<Tracing>,
+}
+
 #[derive(Clone)]
-pub(crate) struct Trail(Arc<(Arc<Log>, String, String)>);
+pub(crate) struct Trail(Arc<(Arc<Books>, String, String)>);
 
 impl Trail {
-    pub(crate) fn new(log: &Arc<Log>, tenant: &str, sandbox: &str) -> Self {
-        Self(Arc::new((log.clone(), tenant.into(), sandbox.into())))
+    pub(crate) fn new(books: &Arc<Books>, tenant: &str, sandbox: &str) -> Self {
+        Self(Arc::new((books.clone(), tenant.into(), sandbox.into())))
     }
 
     pub(crate) fn sandbox(&self) -> &str {
@@ -45,6 +52,19 @@ impl Trail {
         self.note("", "sandbox", &json!({ "action": action }));
     }
 
+    pub(crate) fn span(&self, kind: &'static str, run: &str, parent: &Parent) -> Option<Span> {
+        let (books, tenant, sandbox) = &*self.0;
+        Some(books.tracing.as_ref()?.start(
+            kind,
+            Scope {
+                tenant,
+                sandbox,
+                run,
+            },
+            parent,
+        ))
+    }
+
     pub(crate) fn observer(&self) -> Observer {
         let trail = self.clone();
         Observer::new(move |event| {
@@ -59,8 +79,8 @@ impl Trail {
     }
 
     fn write(&self, run: &str, kind: &str, details: &impl Serialize) -> Result<()> {
-        let (log, tenant, sandbox) = &*self.0;
-        Ok(log.append(
+        let (books, tenant, sandbox) = &*self.0;
+        Ok(books.log.append(
             Scope {
                 tenant,
                 sandbox,

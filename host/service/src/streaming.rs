@@ -3,7 +3,9 @@
 use std::io;
 
 use axum::body::Body;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{
+    CONTENT_DISPOSITION, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
+};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use tokio::sync::mpsc::{Sender, channel};
@@ -11,17 +13,17 @@ use tokio::sync::mpsc::{Sender, channel};
 use crate::error::Reply;
 
 #[derive(Clone)]
-pub(super) struct Outlet(Sender<io::Result<Bytes>>);
+pub(crate) struct Outlet(Sender<io::Result<Bytes>>);
 
 impl Outlet {
     /// Waits for the client. If that has gone, the work is about to be dropped.
-    pub(super) async fn send(&self, bytes: impl Into<Bytes>) {
+    pub(crate) async fn send(&self, bytes: impl Into<Bytes>) {
         let _ = self.0.send(Ok(bytes.into())).await;
     }
 }
 
 /// A failure of the `work` breaks the stream, so that the client cannot take it for whole.
-pub(super) fn streamed<F>(content_type: &'static str, work: impl FnOnce(Outlet) -> F) -> Response
+pub(crate) fn streamed<F>(content_type: &'static str, work: impl FnOnce(Outlet) -> F) -> Response
 where
     F: Future<Output = Reply<()>> + Send + 'static,
 {
@@ -39,4 +41,14 @@ where
         receiver.poll_recv(context)
     }));
     ([(CONTENT_TYPE, content_type)], body).into_response()
+}
+
+/// A browser must not run what a guest has written.
+pub(crate) fn download(response: Response) -> Response {
+    let headers = [
+        (CONTENT_DISPOSITION, "attachment"),
+        (CONTENT_SECURITY_POLICY, "default-src 'none'; sandbox"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    (headers, response).into_response()
 }

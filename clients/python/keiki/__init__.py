@@ -1,0 +1,20 @@
+"""E2B's Sandbox, with what keiki adds: workspaces, patches, secrets, artifacts and audit."""
+
+from .client import Client, KeikiError
+from .sandbox import Sandbox
+from .types import Archive, Artifact, Git, HostDirectory, Patch, Record, Run, Upload, Workspace
+
+__all__ = [
+    "Archive",
+    "Artifact",
+    "Client",
+    "Git",
+    "HostDirectory",
+    "KeikiError",
+    "Patch",
+    "Record",
+    "Run",
+    "Sandbox",
+    "Upload",
+    "Workspace",
+]

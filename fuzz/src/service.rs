@@ -1,0 +1,3 @@
+//! What the service's clients send.
+
+pub(crate) use keiki_service::fuzzing::{parse as run, seeds};

@@ -1,0 +1,186 @@
+//! Where a new sandbox's files come from.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use keiki_sandbox::{Captured, Mount, Program, Stream, WorkspaceMode, printable};
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::run::Transient;
+use crate::artifacts::Draft;
+use crate::error::{Refusal, Reply};
+use crate::fleet::{Fleet, Workspace};
+use crate::keeper::{Piece, Role, explain};
+use crate::record::Wish;
+use crate::visit::Visit;
+
+const FETCH_TIME: Duration = Duration::from_mins(15);
+/// Where the fetching guest sees a repository of the host.
+const REPOSITORY: &str = "/repository";
+/// Takes a repository, a commit and a token, and writes an archive of a checkout with no history.
+const FETCH: &str = r#"
+git config --global safe.directory '*'
+[ -z "$3" ] || git config --global http.extraHeader "Authorization: Basic $(printf 'x-access-token:%s' "$(printenv "$3")" | base64 -w0)"
+git init --quiet --initial-branch main
+GIT_TERMINAL_PROMPT=0 git fetch --quiet --depth 1 --no-tags -- "$1" "$2" >&2
+git reset --quiet --hard FETCH_HEAD >&2
+rm .git/FETCH_HEAD
+tar --create .
+"#;
+
+/// The files at `/workspace`. The guest's writes go to a layer of its own, and come out as a patch.
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Source {
+    /// A directory of the host, beneath a `--workspace-root`.
+    Directory(String),
+    /// The hash of an artifact that is a tar archive, plain or in gzip, zstd, xz or bzip2.
+    Archive(String),
+    /// One commit, without its history.
+    Git(Commit),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Commit {
+    /// A URL that the operator's policy admits, or a directory beneath a `--workspace-root`.
+    repository: String,
+    /// A whole hash, a branch or a tag. By default, `HEAD`.
+    commit: Option<String>,
+    /// The name of a secret that is the server's token.
+    secret: Option<String>,
+}
+
+pub(super) async fn prepare(
+    fleet: &Arc<Fleet>,
+    tenant: &str,
+    source: Option<Source>,
+    is_read_only: bool,
+) -> Reply<Workspace> {
+    let (mut workspace, owner) = (Workspace::default(), tenant.to_owned());
+    match source {
+        None => {}
+        Some(Source::Directory(path)) => {
+            workspace.options.workspace = Some(beneath_a_root(fleet, tenant, &path)?)
+        }
+        Some(Source::Archive(hash)) => {
+            let staging =
+                fleet.labour(move |it| it.stage(&owner, it.artifacts.read(&owner, &hash)?));
+            workspace.staged = Some(staging.await?);
+        }
+        Some(Source::Git(commit)) => {
+            let draft = fetch(fleet, tenant, commit).await?;
+            workspace.staged = Some(
+                fleet
+                    .labour(move |it| it.stage(&owner, draft.reopen()?))
+                    .await?,
+            );
+        }
+    }
+    if let Some(staged) = &workspace.staged {
+        workspace.options.workspace = Some(fleet.stage_of(tenant).join(&staged.name));
+    }
+    if is_read_only {
+        workspace.options.workspace_mode = WorkspaceMode::ReadOnly;
+    }
+    Ok(workspace)
+}
+
+/// One answer for all that is out of reach, so that it tells nothing of the host's other files.
+fn beneath_a_root(fleet: &Fleet, tenant: &str, path: &str) -> Reply<PathBuf> {
+    let settings = &fleet.settings;
+    let (home, roots) = (settings.home.path().canonicalize()?, settings.roots.iter());
+    let roots =
+        Vec::from_iter(roots.filter(|it| it.tenant.as_ref().is_none_or(|own| own == tenant)));
+    let is_listed = |path: &Path| roots.iter().any(|it| path.starts_with(&it.path));
+    let is_plain = !path.split('/').any(|it| it == "..");
+    let real = (is_plain && path.starts_with('/')).then(|| Path::new(path).canonicalize().ok());
+    // The home has every tenant's data.
+    let is_fit = |it: &PathBuf| {
+        is_listed(it) && it.is_dir() && !it.starts_with(&home) && !home.starts_with(it)
+    };
+    real.flatten().filter(is_fit).ok_or_else(|| {
+        Refusal::forbidden(format_args!(
+            "workspace: {path:?} is no directory beneath the operator's --workspace-root, or overlaps keiki's home"
+        ))
+    })
+}
+
+/// Git runs in a sandbox of its own, since neither a server nor a repository can be trusted.
+async fn fetch(fleet: &Arc<Fleet>, tenant: &str, mut asked: Commit) -> Reply<Draft> {
+    let mut workspace = Workspace::default();
+    if asked.repository.starts_with('/') {
+        let directory = beneath_a_root(fleet, tenant, &asked.repository)?;
+        workspace.options.mounts.push(Mount {
+            directory,
+            path: REPOSITORY.into(),
+        });
+        asked.repository = format!("file://{REPOSITORY}");
+    }
+    let wish = Wish {
+        template: "python".into(),
+        has_internet: true,
+        secrets: Vec::from_iter(asked.secret.clone()),
+        ..Wish::default()
+    };
+    let sandbox = Transient::create(
+        fleet,
+        tenant,
+        wish,
+        workspace,
+        FETCH_TIME.min(fleet.settings.quotas.lifetime),
+    )
+    .await?;
+    let visit = Visit::new(sandbox.slot.clone())?;
+    let (commit, secret) = (
+        asked.commit.unwrap_or("HEAD".into()),
+        asked.secret.unwrap_or_default(),
+    );
+    let argv = [
+        "sh",
+        "-ec",
+        FETCH,
+        "sh",
+        &asked.repository,
+        &commit,
+        &secret,
+    ];
+    let job = visit.job(
+        Program::Command(argv.map(Into::into).into()),
+        &Default::default(),
+        None,
+    )?;
+    let (mut feed, mut draft, mut said) = (
+        visit.run(job, Role::Cell).await?,
+        fleet.draft(tenant)?,
+        Captured::default(),
+    );
+    loop {
+        match feed.next().await? {
+            Piece::Started(_) => {}
+            Piece::Output(Stream::Stdout, bytes) => draft = draft.add(bytes).await?,
+            Piece::Output(_, bytes) => said.push(&bytes),
+            Piece::Denied(denied) => said.push(explain(&denied).as_bytes()),
+            Piece::End(outcome) if outcome.status == 0 => {
+                {
+                    sandbox.end().await;
+                    return Ok(draft);
+                };
+            }
+            Piece::End(_) => {
+                const SHOWN_BYTES: usize = 1000;
+                let last = said
+                    .bytes
+                    .split_at(said.bytes.len().saturating_sub(SHOWN_BYTES))
+                    .1;
+                let lines = last.trim_ascii().split(|it| *it == b'\n').map(printable);
+                return Err(Refusal::bad(format_args!(
+                    "workspace.git: {}",
+                    Vec::from_iter(lines).join("; ")
+                )));
+            }
+        }
+    }
+}
