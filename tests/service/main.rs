@@ -30,7 +30,7 @@ fn repository() -> &'static Path {
 struct Site {
     /// It has the usual home's stock templates, and nothing else of it.
     home: TempDir,
-    /// For workspaces. An emulated host has a `/tmp` of its own.
+    /// For workspaces.
     root: TempDir,
     /// A client's standard input, where it may take the service's traces.
     collector: TcpListener,

@@ -2,12 +2,10 @@
 # Fills the current directory as a home that has the stock templates of the home $1, and makes a
 # certificate for the service and the mocks.
 set -eu
-ln -s "$1/cache" .
-mkdir templates warm
+mkdir -p templates "$1/warm"
+ln -s "$1/cache" "$1/warm" .
 for name in python base code-interpreter-v1; do
     cp "$1/templates/$name.json" templates
-    mkdir -p "$1/warm/$name"
-    ln -s "$1/warm/$name" warm
 done
 
 certify() {

@@ -96,11 +96,15 @@ pub(crate) fn delegate(
     command
         .env
         .push(("KEIKI_HOME".into(), needs.home.path().into()));
-    command.writable = needs
-        .writable
+    // The large parts of a home may have been moved to another disk.
+    let moved = [needs.home.cache(), needs.home.warm()]
         .into_iter()
-        .chain([needs.home.path().into()])
-        .collect();
+        .filter(|it| it.is_symlink());
+    command.writable = needs.writable;
+    command.writable.push(needs.home.path().into());
+    command
+        .writable
+        .extend(moved.filter_map(|it| it.canonicalize().ok()));
     command.memory_mib =
         (memory_bytes.unwrap_or(needs.machine.memory_bytes.saturating_add(SPARE_BYTES)) >> 20)
             .try_into()?;

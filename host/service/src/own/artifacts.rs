@@ -124,7 +124,10 @@ pub(super) async fn keep_results(
 
 /// Keep one of a sandbox's files as an artifact
 #[utoipa::path(post, path = "/sandboxes/{id}/artifacts", params(("id" = String, Path)), request_body = FileToKeep,
-    responses((status = 201, body = Kept), (status = "default", body = Failure)))]
+    responses(
+        (status = 201, description = "Made", body = Kept),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn keep_file(
     State(fleet): Service,
     Own(slot): Own,
@@ -140,7 +143,10 @@ pub(super) async fn keep_file(
 /// Keep the body as an artifact, such as an archive for a workspace
 #[utoipa::path(post, path = "/artifacts",
     request_body(content = Octets, content_type = "application/octet-stream"),
-    responses((status = 201, body = Artifact), (status = "default", body = Failure)))]
+    responses(
+        (status = 201, description = "Made", body = Artifact),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn upload(
     State(fleet): Service,
     Tenant(tenant): Tenant,
@@ -157,7 +163,10 @@ pub(super) async fn upload(
 /// List up to 1,000 of the tenant's artifacts, in the order of their hashes
 #[utoipa::path(get, path = "/artifacts",
     params(("after" = Option<String>, Query, description = "The last hash of the page before")),
-    responses((status = 200, body = Vec<Artifact>), (status = "default", body = Failure)))]
+    responses(
+        (status = 200, description = "Done", body = Vec<Artifact>),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn list_artifacts(
     State(fleet): Service,
     Tenant(tenant): Tenant,
@@ -178,7 +187,10 @@ pub(super) async fn list_artifacts(
 
 /// Fetch an artifact, as a download that no browser shows or runs
 #[utoipa::path(get, path = "/artifacts/{sha256}", params(("sha256" = String, Path)),
-    responses((status = 200, body = Octets, content_type = "application/octet-stream"), (status = "default", body = Failure)))]
+    responses(
+        (status = 200, description = "Done", body = Octets, content_type = "application/octet-stream"),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn download(
     State(fleet): Service,
     Tenant(tenant): Tenant,
@@ -201,7 +213,10 @@ pub(super) async fn download(
 
 /// Remove an artifact
 #[utoipa::path(delete, path = "/artifacts/{sha256}", params(("sha256" = String, Path)),
-    responses((status = 204), (status = "default", body = Failure)))]
+    responses(
+        (status = 204, description = "Done"),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn remove_artifact(
     State(fleet): Service,
     Tenant(tenant): Tenant,

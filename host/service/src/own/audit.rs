@@ -44,7 +44,10 @@ pub(super) struct AuditPage {
         ("limit" = Option<u32>, Query, minimum = 1, maximum = 10_000, description = "1,000 by default"),
         ("after" = Option<String>, Query, description = "The `next` of the page before"),
     ),
-    responses((status = 200, body = AuditPage), (status = "default", body = Failure)))]
+    responses(
+        (status = 200, description = "Done", body = AuditPage),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn query_audit(
     State(fleet): Service,
     Tenant(tenant): Tenant,

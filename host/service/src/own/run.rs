@@ -154,7 +154,10 @@ impl Drop for Transient {
 ///
 /// A job that fails is still a 200.
 #[utoipa::path(post, path = "/run", request_body = Run,
-    responses((status = 200, body = Ran), (status = "default", body = Failure)))]
+    responses(
+        (status = 200, description = "Done", body = Ran),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn run(
     State(fleet): Service,
     Tenant(tenant): Tenant,

@@ -106,7 +106,10 @@ pub(super) fn wish(
 
 /// Make a sandbox whose jobs and relative paths start in its workspace
 #[utoipa::path(post, path = "/sandboxes", request_body = NewSandbox,
-    responses((status = 201, body = Created), (status = "default", body = Failure)))]
+    responses(
+        (status = 201, description = "Made", body = Created),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn create(
     State(fleet): Service,
     Tenant(tenant): Tenant,
@@ -133,7 +136,10 @@ pub(super) async fn create(
 
 /// Keep all that a sandbox has changed in its workspace so far, as a patch
 #[utoipa::path(post, path = "/sandboxes/{id}/patch", params(("id" = String, Path)), request_body = PatchRequest,
-    responses((status = 200, body = Patch), (status = "default", body = Failure)))]
+    responses(
+        (status = 200, description = "Done", body = Patch),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn patch(
     State(fleet): Service,
     Own(slot): Own,
@@ -184,7 +190,10 @@ pub(super) async fn take_patch(
 
 /// Put a running sandbox's memory, processes and files back as they were in a snapshot
 #[utoipa::path(post, path = "/sandboxes/{id}/rollback", params(("id" = String, Path)), request_body = Rollback,
-    responses((status = 204), (status = "default", body = Failure)))]
+    responses(
+        (status = 204, description = "Done"),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn roll_back(
     State(fleet): Service,
     Own(slot): Own,

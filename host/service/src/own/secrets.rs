@@ -13,7 +13,10 @@ use crate::vault::Secret;
 
 /// List the hosts of each of the tenant's secrets
 #[utoipa::path(get, path = "/secrets",
-    responses((status = 200, body = BTreeMap<String, Vec<String>>), (status = "default", body = Failure)))]
+    responses(
+        (status = 200, description = "Done", body = BTreeMap<String, Vec<String>>),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn list_secrets(
     State(fleet): Service,
     Tenant(tenant): Tenant,
@@ -27,7 +30,10 @@ pub(super) async fn list_secrets(
 /// Set a secret, for the sandboxes that already use it too
 #[utoipa::path(put, path = "/secrets/{name}", request_body = Secret,
     params(("name" = String, Path, description = "The guest's variable")),
-    responses((status = 204), (status = "default", body = Failure)))]
+    responses(
+        (status = 204, description = "Done"),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn set_secret(
     State(fleet): Service,
     Tenant(tenant): Tenant,
@@ -42,7 +48,10 @@ pub(super) async fn set_secret(
 
 /// Remove a secret, and take it from the sandboxes that use it
 #[utoipa::path(delete, path = "/secrets/{name}", params(("name" = String, Path)),
-    responses((status = 204), (status = "default", body = Failure)))]
+    responses(
+        (status = 204, description = "Done"),
+        (status = "default", description = "Refused or failed", body = Failure),
+    ))]
 pub(super) async fn remove_secret(
     State(fleet): Service,
     Tenant(tenant): Tenant,
