@@ -50,6 +50,15 @@ class Templates(Case):
         self.assertTrue(e2b.Sandbox.delete_snapshot(built.template_id))
         self.assertFalse(Template.exists("mine"))
 
+    def test_tenants_share_no_cached_step(self):
+        template, seen = Template().from_template("python").run_cmd("mktemp -p ~"), set()
+        for key in "E2B_API_KEY", "OTHER_KEY":
+            own = {"api_key": os.environ[key]}
+            Template.build(template, "random", cpu_count=1, memory_mb=512, **own)
+            seen.add(self.sandbox("random", **own).commands.run("ls").stdout)
+            e2b.Sandbox.delete_snapshot("random", **own)
+        self.assertEqual(len(seen), 2)
+
     def test_a_build_that_cannot_be_done_says_why(self):
         for template, words in [
             (Template().from_template("python").run_cmd("echo no $((6 * 7)); false"), "no 42"),

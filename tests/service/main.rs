@@ -181,7 +181,7 @@ fn succeed(command: &mut Command) -> String {
 #[test]
 fn e2bs_sdks_work_unchanged() {
     let site = Site::new();
-    let service = site.serve(&format!("--max-sandboxes 6 {NETWORK}"));
+    let service = site.serve(&format!("--max-sandboxes 6 --operator ours {NETWORK}"));
     site.python(&service, "sdk");
     site.python(&service, "builds");
     site.client(&service, "node".into(), &["sdk.cjs"]);
@@ -193,7 +193,10 @@ fn e2bs_sdks_work_unchanged() {
 fn keikis_own_routes_serve_its_package_and_its_command_line() {
     let mut site = Site::new();
     site.has_traces = true;
-    site.python(&site.serve(&format!("--template python {NETWORK}")), "own");
+    site.python(
+        &site.serve(&format!("--template python --max-storage 200M {NETWORK}")),
+        "own",
+    );
 }
 
 #[test]

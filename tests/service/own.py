@@ -16,6 +16,7 @@ import unittest
 
 import httpx
 import mocks
+from e2b import SandboxException
 from keiki import Archive, Client, Git, HostDirectory, KeikiError, Sandbox, Upload
 from openapi_spec_validator import validate
 from sdk import KEY, URL
@@ -150,6 +151,14 @@ class Workspaces(Case):
         for path in "/etc", f"{ROOT}/out", f"{ROOT}/..", f"{ROOT}/nothing":
             self.refused(403, "--workspace-root", ours.run, "1", workspace=HostDirectory(path))
 
+    def test_a_directory_that_has_become_a_link_is_not_followed_on_resuming(self):
+        (directory := ROOT / "swapped").mkdir()
+        box = self.sandbox(HostDirectory(str(directory)))
+        box.pause()
+        directory.rmdir()
+        directory.symlink_to("/etc")
+        self.assertRaisesRegex(SandboxException, "--workspace-root", box.connect)
+
     def test_an_archive_cannot_write_beyond_its_workspace(self):
         with tarfile.open(None, "w", file := io.BytesIO()) as archive:
             link = tarfile.TarInfo("link")
@@ -192,6 +201,15 @@ class Stores(Case):
         self.assertEqual(seen, [TOKEN, "keiki-KEY-stand-in"])
         self.assertIn(["KEY"], [it["details"]["secrets"] for it in box.audit("network")])
         self.assertNotIn(TOKEN, json.dumps(list(ours.audit())))
+
+    def test_an_archive_that_would_pass_the_quota_is_refused(self):
+        with tarfile.open(None, "w:gz", file := io.BytesIO(), compresslevel=1) as archive:
+            large = tarfile.TarInfo("large")
+            large.size = 201 << 20
+            with open("/dev/zero", "rb") as zeros:
+                archive.addfile(large, zeros)
+        sha256 = ours.upload(file.getvalue())["sha256"]
+        self.refused(400, "limit", ours.run, "1", workspace=Archive(sha256))
 
     def test_an_artifact_outlives_its_sandbox_and_no_browser_runs_it(self):
         box, page = self.sandbox(), b"<script>alert(1)</script>"

@@ -3,7 +3,7 @@
 import unittest
 
 from e2b import SandboxQuery, SandboxState
-from keiki import Sandbox, Upload
+from keiki import Client, Sandbox, Upload
 from sdk import PATIENT, keiki
 
 
@@ -31,7 +31,10 @@ class AfterStop(unittest.TestCase):
 class AfterCrash(unittest.TestCase):
     def test_only_the_live_one_is_lost(self):
         self.assertEqual(listed("resumed"), [])
-        box = Sandbox.connect(listed("left")[0].sandbox_id, **PATIENT)
+        (left,) = listed("left")
+        # Any request wakes what only the service's stop has paused.
+        self.assertEqual(Client().call("POST", f"/sandboxes/{left.sandbox_id}/patch")["text"], "")
+        box = Sandbox.connect(left.sandbox_id, **PATIENT)
         self.assertEqual(box.run_code("name").text, "'left'")
         self.assertIn("scripts", box.files.read("package.json"))
         self.assertIn('"action":"lost"', keiki("audit", "export", "--kind", "sandbox"))

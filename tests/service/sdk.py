@@ -168,8 +168,10 @@ class Life(Case):
         box = self.sandbox()
         box.run_code("x = 1")
         cat = box.commands.run("cat", background=True, stdin=True, timeout=0)
+        watch = box.files.watch_dir("/tmp")
         self.assertEqual([box.pause(), box.pause(), box.is_running()], [True, False, False])
         box.connect(timeout=3600)
+        self.assertRaisesRegex(SandboxException, "has ended", watch.get_new_events)
         snapshot, (fork,) = box.create_snapshot(name="mine"), box.fork(timeout=3600)
         self.addCleanup(fork.kill)
         for copy in fork, self.sandbox("mine"), box:
@@ -202,6 +204,9 @@ class Life(Case):
         self.assertFalse(Sandbox.kill(box.sandbox_id, **theirs))
         self.assertRaises(SandboxNotFoundException, Sandbox.connect, box.sandbox_id, **theirs)
         Sandbox.create(**theirs, **PATIENT).kill()
+
+        metrics = httpx.get(f"{URL}/metrics", headers={"X-API-Key": theirs["api_key"]})
+        self.assertEqual(metrics.status_code, 403)
 
         keiki("key", "revoke", keiki("key", "list").splitlines()[-1].split()[0])
         with self.assertRaises(AuthenticationException):

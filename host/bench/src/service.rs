@@ -225,7 +225,7 @@ impl Service {
                 .stdin(Stdio::null());
             command
         };
-        let key = keiki(&["key", "create", "bench"])
+        let key = keiki(&["key", "create", "default"])
             .output()
             .cannot("make a key")?
             .stdout;

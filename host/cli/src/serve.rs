@@ -20,6 +20,7 @@ use crate::{network, notice, progress, units};
 
 /// Set for the keiki in the emulated host, whose port the one outside has bound.
 const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
+const FIRST_TENANT: &str = "default";
 const EMULATED_MEMORY_BYTES: u64 = 8 << 30;
 
 #[derive(clap::Args)]
@@ -56,6 +57,9 @@ pub(crate) struct Args {
     /// Let tenants build templates from this registry's images, such as docker.io; may be repeated
     #[arg(long, value_name = "HOST")]
     registry: Vec<String>,
+    /// The tenant whose keys may read /metrics
+    #[arg(long, value_name = "TENANT", default_value = FIRST_TENANT)]
+    operator: String,
     /// Remove audit records that are older than this [default: never]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     audit_retention: Option<Duration>,
@@ -136,7 +140,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     if keys.is_new() {
         notice(format_args!(
             "made the first API key, which is not shown again: {}",
-            keys.create("default")?
+            keys.create(FIRST_TENANT)?
         ));
     }
     if placement != Placement::Here {
@@ -201,6 +205,7 @@ impl Args {
                 rate: self.max_rate,
                 lifetime: self.max_lifetime,
             },
+            operator: self.operator.clone(),
             audit_retention: self.audit_retention,
             read_file,
         }

@@ -62,7 +62,7 @@ mod warming;
 
 pub use background::Process;
 pub use boot::BootFiles;
-pub use build::{Cache, Foundation};
+pub use build::{Cache, Foundation, Payer};
 pub use catalog::Description;
 pub use changes::{Changes, Masked, Patch};
 pub use error::{Error, Result};

@@ -104,6 +104,11 @@ impl Pool {
         self.shared.changed.notify_all();
     }
 
+    /// What its clones are of.
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.shared.snapshot
+    }
+
     /// How many claims have found no clone ready.
     pub fn misses(&self) -> u64 {
         self.shared.lock().misses

@@ -355,7 +355,12 @@ impl Session {
     ) -> Result<bool, Broken> {
         self.flush();
         let began = Instant::now();
-        let running = self.jobs.values().filter(|job| !job.has_ended);
+        // The end of a job that is held back waits behind its output, which is no fault of the guest's.
+        let is_heard = |job: &JobState| job.audience != Audience::Owner || job.events.is_empty();
+        let running = self
+            .jobs
+            .values()
+            .filter(|job| !job.has_ended && is_heard(job));
         let last_moments =
             running.filter_map(|job| job.deadline?.max(began).checked_add(job.grace));
         let wait = last_moments
@@ -379,12 +384,12 @@ impl Session {
         let mut ready = watched.iter().map(|fd| !fd.revents().is_empty());
         let (heard, woken) = (ready.next() == Some(true), ready.any(|ready| ready));
 
-        let received = if heard { self.receive() } else { Ok(()) };
-        for job in self.jobs.values_mut() {
+        for job in self.jobs.values_mut().filter(|job| is_heard(job)) {
             if let Some(deadline) = job.deadline {
                 job.grace = job.grace.saturating_sub(deadline.max(began).elapsed());
             }
         }
+        let received = if heard { self.receive() } else { Ok(()) };
         received.map(|()| woken)
     }
 

@@ -1,11 +1,11 @@
-//! Who may come in, how often, and whether the host has room.
+//! Who may come in, how often, and in what turn.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Refusal, Reply};
 use crate::fleet::lock;
@@ -14,10 +14,22 @@ use crate::{Key, Keys, Settings};
 /// How long a key is believed without a look at its file, and how far a tenant may run ahead.
 const SECOND: Duration = Duration::from_secs(1);
 /// Sandboxes that are started, saved or forked at once, and those that may wait for that.
-const MAX_WORKING: usize = 16;
-const MAX_WAITING: usize = 1024;
-/// No sandbox is started with less of the host's memory free.
-const RESERVE_KIB: u64 = 256 << 10;
+const MAX_WORKING: usize = 32;
+const MAX_WAITING: usize = 4096;
+/// One tenant's part of those, of the threads for other work, and of the bodies that are held.
+const OWN_WORKING: usize = 16;
+const OWN_WAITING: usize = 1024;
+const OWN_THREADS: usize = 32;
+const OWN_BODY_BYTES: usize = 256 << 20;
+
+/// What one tenant can take of the service, so that some is left for the others.
+pub(crate) struct Share {
+    pub(crate) threads: Arc<Semaphore>,
+    working: Arc<Semaphore>,
+    waiting: Semaphore,
+    pub(crate) body_bytes: Arc<Semaphore>,
+    pub(crate) building: Semaphore,
+}
 
 pub(crate) struct Admission {
     keys: Keys,
@@ -25,7 +37,8 @@ pub(crate) struct Admission {
     known: Mutex<HashMap<PathBuf, (Instant, String)>>,
     /// For each tenant, the time by which its requests so far are earned.
     earned: Mutex<HashMap<String, Instant>>,
-    working: Semaphore,
+    shares: Mutex<HashMap<String, Arc<Share>>>,
+    working: Arc<Semaphore>,
     waiting: Semaphore,
 }
 
@@ -36,7 +49,8 @@ impl Admission {
             settings: settings.clone(),
             known: Mutex::default(),
             earned: Mutex::default(),
-            working: Semaphore::new(MAX_WORKING),
+            shares: Mutex::default(),
+            working: Semaphore::new(MAX_WORKING).into(),
             waiting: Semaphore::new(MAX_WAITING),
         }
     }
@@ -74,26 +88,49 @@ impl Admission {
         Ok(())
     }
 
+    pub(crate) fn share_of(&self, tenant: &str) -> Arc<Share> {
+        let new = || {
+            Arc::new(Share {
+                threads: Semaphore::new(OWN_THREADS).into(),
+                working: Semaphore::new(OWN_WORKING).into(),
+                waiting: Semaphore::new(OWN_WAITING),
+                body_bytes: Semaphore::new(OWN_BODY_BYTES).into(),
+                building: Semaphore::new(1),
+            })
+        };
+        lock(&self.shares)
+            .entry(tenant.into())
+            .or_insert_with(new)
+            .clone()
+    }
+
     /// Waits in the queue for work that loads the host.
-    pub(crate) async fn turn(&self) -> Reply<SemaphorePermit<'_>> {
-        let _place = (self.waiting.try_acquire())
-            .map_err(|_| Refusal::busy("the queue for new sandboxes is full"))?;
-        (self.working.acquire().await).map_err(|_| Refusal::busy("the service is stopping"))
+    pub(crate) async fn turn(&self, share: &Share) -> Reply<[OwnedSemaphorePermit; 2]> {
+        let _places = (
+            (share.waiting.try_acquire())
+                .map_err(|_| Refusal::too_many("the tenant's queue for new sandboxes is full"))?,
+            (self.waiting.try_acquire())
+                .map_err(|_| Refusal::busy("the queue for new sandboxes is full"))?,
+        );
+        let stopping = |_| Refusal::busy("the service is stopping");
+        Ok([
+            share
+                .working
+                .clone()
+                .acquire_owned()
+                .await
+                .map_err(stopping)?,
+            self.working
+                .clone()
+                .acquire_owned()
+                .await
+                .map_err(stopping)?,
+        ])
     }
 
     /// Waits for that work to end, and admits no more.
     pub(crate) async fn close(&self) {
         let _all = self.working.acquire_many(MAX_WORKING as u32).await;
         self.working.close();
-    }
-}
-
-/// A clone takes memory only as it uses it, so this goes by what the host has left.
-pub(crate) fn check_room() -> Reply<()> {
-    let text = std::fs::read_to_string("/proc/meminfo")?;
-    let line = text.lines().find_map(|it| it.strip_prefix("MemAvailable:"));
-    match line.and_then(|it| it.trim_end_matches("kB").trim().parse::<u64>().ok()) {
-        Some(..RESERVE_KIB) => Err(Refusal::busy("the host has no memory for another sandbox")),
-        _ => Ok(()),
     }
 }

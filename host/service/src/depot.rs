@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use keiki_protocol::Account;
-use keiki_sandbox::{Home, Options, Pool, Sandbox, Template, TemplatePool};
+use keiki_sandbox::{Home, Options, Pool, Template, TemplatePool};
 
-use crate::fleet::lock;
+use crate::capacity::check_room;
+use crate::fleet::{TENANTS_PREFIX, lock, sizes_in};
 use crate::record::Nature;
 use crate::{Result, Settings};
 
@@ -104,7 +105,7 @@ impl Depot {
                 (stock.pool).resize(demand.follow(
                     stock.pool.misses(),
                     Instant::now(),
-                    &self.sizes,
+                    &self.sizes_of(&name),
                 ));
             }
         }
@@ -119,8 +120,22 @@ impl Depot {
             .collect()
     }
 
+    /// Ready clones are in no quota, so a tenant's template has them only while it is in demand.
+    fn sizes_of(&self, name: &str) -> RangeInclusive<usize> {
+        let least = if name.starts_with(TENANTS_PREFIX) {
+            0
+        } else {
+            *self.sizes.start()
+        };
+        least..=if check_room().is_ok() {
+            *self.sizes.end()
+        } else {
+            least
+        }
+    }
+
     fn fill(&self, shelf: &Shelf, name: &str) -> Result<Stock> {
-        let size = *self.sizes.start();
+        let size = *self.sizes_of(name).start();
         let pool = match &mut *lock(&shelf.follower) {
             Some(follower) => follower.pool()?,
             none => none
@@ -132,7 +147,7 @@ impl Depot {
             return Ok(stock.clone());
         }
         let template = Template::open(&self.home, name)?;
-        let nature = nature_of(&template, &mut pool.claim(&Options::default())?);
+        let nature = nature_of(&template, &pool)?;
         let demand = Demand {
             size,
             misses: pool.misses(),
@@ -142,14 +157,15 @@ impl Depot {
     }
 }
 
-fn nature_of(template: &Template, sandbox: &mut Sandbox) -> Nature {
+fn nature_of(template: &Template, pool: &Pool) -> Result<Nature> {
+    let mut sandbox = pool.claim(&Options::default())?;
     let (machine, user) = (template.machine(), template.user().to_owned());
     let passwd = sandbox
         .files()
         .read("/etc/passwd", MAX_TABLE_BYTES)
         .unwrap_or_default();
     let home = home_of(&user, &passwd).unwrap_or("/".into());
-    Nature {
+    Ok(Nature {
         cpus: machine.cpus,
         memory_bytes: machine.memory_bytes,
         disk_bytes: machine.disk_bytes.unwrap_or(machine.memory_bytes / 2),
@@ -159,7 +175,9 @@ fn nature_of(template: &Template, sandbox: &mut Sandbox) -> Nature {
         home,
         is_in_workspace: false,
         staged: None,
-    }
+        host_directory: None,
+        shared_bytes: sizes_in(pool.snapshot().directory())?.0,
+    })
 }
 
 /// That of `USER[:GROUP]`, by the bytes of `/etc/passwd`.

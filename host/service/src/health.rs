@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
 
-use crate::admission::check_room;
+use crate::capacity::check_room;
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, TENANTS_PREFIX};
 use crate::record::State::Paused;
@@ -37,7 +37,12 @@ async fn ready(State(fleet): State<Arc<Fleet>>) -> Reply<StatusCode> {
     }
 }
 
-async fn metrics(State(fleet): State<Arc<Fleet>>, _: Tenant) -> String {
+async fn metrics(State(fleet): State<Arc<Fleet>>, Tenant(tenant): Tenant) -> Reply<String> {
+    if tenant != fleet.settings.operator {
+        return Err(Refusal::forbidden(
+            "the metrics are for the tenant that --operator names",
+        ));
+    }
     let (live, bytes) = fleet.load_now();
     let paused = fleet
         .all()
@@ -58,7 +63,7 @@ async fn metrics(State(fleet): State<Arc<Fleet>>, _: Tenant) -> String {
         .filter(|it| !it.0.starts_with(TENANTS_PREFIX));
     let pools =
         pools.map(|(name, count)| format!("keiki_pool_clones{{template=\"{name}\"}} {count}\n"));
-    format!(
+    Ok(format!(
         "# TYPE keiki_sandboxes gauge\n\
          keiki_sandboxes{{state=\"running\"}} {live}\n\
          keiki_sandboxes{{state=\"paused\"}} {paused}\n\
@@ -68,5 +73,5 @@ async fn metrics(State(fleet): State<Arc<Fleet>>, _: Tenant) -> String {
          # TYPE keiki_pool_clones gauge\n{}",
         String::from_iter(answers),
         String::from_iter(pools)
-    )
+    ))
 }

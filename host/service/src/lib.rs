@@ -1,6 +1,6 @@
 //! The execution service: sandboxes over HTTP, in the protocol of E2B's SDKs.
 //!
-//! `server` takes connections, and `e2b` or `own` translates each request. The `fleet` knows every sandbox,
+//! The `listener` takes connections, and `e2b` or `own` translates each request. The `fleet` knows every sandbox,
 //! live or paused, and keeps that in the `store`. A live one has a `keeper`: a thread that owns it
 //! and serves all its jobs at once. `docs/service.md` and `docs/e2b.md` are the manual.
 
@@ -9,6 +9,7 @@
 mod access;
 mod admission;
 mod artifacts;
+mod capacity;
 mod depot;
 mod e2b;
 mod error;
@@ -19,6 +20,7 @@ pub mod fuzzing;
 mod health;
 mod keeper;
 mod keys;
+mod listener;
 mod mcp;
 mod own;
 mod record;

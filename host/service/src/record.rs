@@ -1,7 +1,9 @@
 //! What is stored of a sandbox, a snapshot and a tenant's template.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
@@ -35,6 +37,10 @@ pub(crate) struct Nature {
     /// Whether that is its workspace, which is then where relative paths start.
     pub(crate) is_in_workspace: bool,
     pub(crate) staged: Option<Arc<Staged>>,
+    /// The directory beneath one of the operator's roots that it sees.
+    pub(crate) host_directory: Option<PathBuf>,
+    /// The size of its template's warm snapshot, to which each save of it has links.
+    pub(crate) shared_bytes: u64,
 }
 
 /// A directory that was unpacked for a tenant. It is removed once nothing holds this.
@@ -67,6 +73,9 @@ pub(crate) struct Wish {
     pub(crate) auto_resume: bool,
     /// The names of those of its tenant's that it may use.
     pub(crate) secrets: Vec<String>,
+    /// Whether `template` is the operator's, even if the tenant has one of that name.
+    #[serde(skip)]
+    pub(crate) is_stock: bool,
     /// Whether it is for one call, and so not worth pausing.
     pub(crate) is_transient: bool,
 }
@@ -111,6 +120,8 @@ pub(crate) struct Record {
     pub(crate) ends: OffsetDateTime,
     pub(crate) wish: Wish,
     pub(crate) nature: Nature,
+    /// What it had of its life, if it was paused only because the service stopped.
+    pub(crate) time_left: Option<Duration>,
     /// The id of the snapshot that it was made from.
     pub(crate) origin: Option<String>,
     /// Its last pause. A sandbox that has been resumed still runs on those files.
@@ -135,6 +146,4 @@ pub(crate) struct TemplateRecord {
     /// It stays the same through rebuilds.
     pub(crate) id: String,
     pub(crate) tenant: String,
-    /// What its steps have added to its base.
-    pub(crate) bytes: u64,
 }

@@ -11,13 +11,16 @@ use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::admission::Share;
 use crate::artifacts::Draft;
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
 
-/// Of any body but a file's.
+/// Of a body with code or input, and of any other but a file's.
 pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;
+const MAX_SMALL_BYTES: usize = 1 << 20;
 /// How long a client may be silent in the middle of a body.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -33,6 +36,7 @@ impl FromRequestParts<Arc<Fleet>> for Tenant {
         let tenant = fleet.admission.tenant_of(
             key.ok_or_else(|| Refusal::unauthorized("the header X-API-Key is missing"))?,
         )?;
+        parts.extensions.insert(fleet.admission.share_of(&tenant));
         fleet
             .admission
             .count_request(&tenant)
@@ -55,19 +59,46 @@ impl FromRequestParts<Arc<Fleet>> for Own {
     }
 }
 
-/// A body of JSON. An empty one has no fields.
-pub(crate) struct Payload<T>(pub(crate) T);
+/// A body of JSON, of at most so many `BYTES`. An empty one has no fields.
+pub(crate) struct Payload<T, const BYTES: usize = MAX_SMALL_BYTES>(pub(crate) T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Payload<T> {
+impl<T: DeserializeOwned, S: Sync, const BYTES: usize> FromRequest<S> for Payload<T, BYTES> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, _: &S) -> Reply<Self> {
+        let mut held = Held::of(&request);
         let (mut chunks, mut bytes) = (Chunks::new(request.into_body()), Vec::new());
         while let Some(chunk) = chunks.next().await? {
-            check_size(bytes.len() + chunk.len())?;
-            bytes.extend(chunk);
+            check_size(bytes.len() + chunk.len(), BYTES)?;
+            held.reach(bytes.len() + chunk.len())?;
+            bytes.extend_from_slice(&chunk);
         }
         decode(&bytes).map(Self)
+    }
+}
+
+/// What a request has in memory of its body, which counts against its tenant's share.
+pub(crate) struct Held(Option<(Arc<Semaphore>, OwnedSemaphorePermit)>);
+
+impl Held {
+    pub(crate) fn of(request: &Request) -> Self {
+        let all = request
+            .extensions()
+            .get::<Arc<Share>>()
+            .map(|it| it.body_bytes.clone());
+        Self(all.and_then(|it| Some((it.clone(), it.try_acquire_many_owned(0).ok()?))))
+    }
+
+    pub(crate) fn reach(&mut self, bytes: usize) -> Reply<()> {
+        if let Some((all, own)) = &mut self.0 {
+            let more = all
+                .clone()
+                .try_acquire_many_owned(bytes.saturating_sub(own.num_permits()) as u32);
+            own.merge(more.map_err(|_| {
+                Refusal::too_many("the tenant is sending too many large messages at once")
+            })?);
+        }
+        Ok(())
     }
 }
 
@@ -77,12 +108,12 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Reply<T> {
     serde_path_to_error::deserialize(&mut reader).map_err(Refusal::bad)
 }
 
-pub(crate) fn check_size(bytes: usize) -> Reply<()> {
-    match bytes {
-        ..=MAX_BODY_BYTES => Ok(()),
-        _ => Err(Refusal::new(
+pub(crate) fn check_size(bytes: usize, limit: usize) -> Reply<()> {
+    match bytes <= limit {
+        true => Ok(()),
+        false => Err(Refusal::new(
             StatusCode::PAYLOAD_TOO_LARGE,
-            format_args!("a message has at most {} MiB", MAX_BODY_BYTES >> 20),
+            format_args!("a message has at most {} MiB", limit >> 20),
         )),
     }
 }

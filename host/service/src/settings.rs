@@ -29,6 +29,8 @@ pub struct Settings {
     pub network: Network,
     /// What each tenant may have.
     pub quotas: Quotas,
+    /// The tenant who may read the figures of the whole host.
+    pub operator: String,
     /// How long the audit log keeps a record, if not for ever.
     pub audit_retention: Option<Duration>,
     /// Reads a key's file as it is now.

@@ -22,6 +22,7 @@ pub(crate) enum Kind {
     Sandbox = 1,
     Snapshot = 2,
     Template = 3,
+    Layer = 4,
 }
 
 impl Store {

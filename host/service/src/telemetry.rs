@@ -10,8 +10,8 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use keiki_audit::Scope;
+use keiki_sandbox::Network;
 use keiki_sandbox::egress::{Direct, Uplink};
-use keiki_sandbox::{Network, Outcome};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{
     Span as _, SpanBuilder, SpanKind, Status, TraceContextExt, TracerProvider,
@@ -22,7 +22,6 @@ use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
-use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 use tokio_rustls::TlsConnector;
@@ -112,17 +111,11 @@ impl Tracing {
 pub(crate) struct Span(opentelemetry_sdk::trace::Span);
 
 impl Span {
-    /// Without an `outcome`, its sandbox has stopped first.
-    pub(crate) fn end(mut self, outcome: Option<&Outcome>) {
-        let reason = outcome.map_or(json!("stopped"), |it| json!(it.reason));
-        let reason = reason.as_str().unwrap_or_default().to_owned();
-        self.0.set_attributes(
-            outcome.map(|it| KeyValue::new("process.exit.code", i64::from(it.status))),
-        );
-        self.0
-            .set_attribute(KeyValue::new("keiki.reason", reason.clone()));
-        if outcome.is_none_or(|it| it.status != 0) {
-            self.0.set_status(Status::error(reason));
+    pub(crate) fn end(mut self, status: Option<u8>, reason: &str) {
+        (self.0).set_attributes(status.map(|it| KeyValue::new("process.exit.code", i64::from(it))));
+        (self.0).set_attribute(KeyValue::new("keiki.reason", reason.to_owned()));
+        if status != Some(0) {
+            self.0.set_status(Status::error(reason.to_owned()));
         }
         self.0.end();
     }

@@ -1,7 +1,9 @@
 //! What a recipe starts from: its base's layers and settings, and a kernel.
 
+use std::fmt;
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 
 use keiki_oci::Source;
 use keiki_recipe::{Base, Recipe, Settings};
@@ -9,7 +11,7 @@ use keiki_rootfs::{LayerId, Memo, Stock, Store};
 use serde::{Deserialize, Serialize};
 
 use super::label::Label;
-use super::{Cache, kernel};
+use super::{Cache, Payer, kernel};
 use crate::template::{Kernel, Manifest, Traits};
 use crate::{Build, Error, Home, Machine, Result, Template};
 
@@ -20,6 +22,17 @@ pub struct Foundation {
     pub(super) settings: Settings,
     pub(super) traits: Traits,
     pub(super) kernel: Kernel,
+    #[serde(skip)]
+    pub(super) payer: Option<Charged>,
+}
+
+#[derive(Clone)]
+pub(super) struct Charged(pub(super) Arc<dyn Payer>);
+
+impl fmt::Debug for Charged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.name())
+    }
 }
 
 /// A base alone.
@@ -94,7 +107,15 @@ impl Foundation {
             settings: root.settings,
             traits,
             kernel,
+            payer: None,
         })
+    }
+
+    /// The same, on which each build is `payer`'s.
+    #[must_use]
+    pub fn charged_to(mut self, payer: Arc<dyn Payer>) -> Self {
+        self.payer = Some(Charged(payer));
+        self
     }
 
     fn on(ground: Ground, home: &Home, recipe: &Recipe, build: &Build<'_>) -> Result<Self> {
@@ -106,6 +127,7 @@ impl Foundation {
             layers: ground.layers,
             settings: ground.settings,
             traits: ground.traits,
+            payer: None,
         })
     }
 

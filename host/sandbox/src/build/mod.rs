@@ -9,7 +9,10 @@ mod label;
 mod steps;
 mod survey;
 
+use std::path::PathBuf;
+
 use keiki_recipe::{Base, Recipe};
+use keiki_rootfs::Image;
 use keiki_toolchain::fingerprint;
 
 pub use self::foundation::Foundation;
@@ -25,6 +28,18 @@ pub enum Cache {
     Use,
     /// It does the work again, and later builds believe that.
     Refresh,
+}
+
+/// Somebody who shares a home with others, and is charged for what its builds write.
+pub trait Payer: Send + Sync {
+    /// Its steps are cached apart from those of any other name.
+    fn name(&self) -> &str;
+
+    /// How many bytes its next step may write.
+    fn room(&self) -> Result<u64>;
+
+    /// Is told the files of the image so far, before the first step and after each.
+    fn charge(&self, files: &[PathBuf]) -> Result<()>;
 }
 
 impl Template {
@@ -74,6 +89,9 @@ impl Foundation {
                 traits: self.traits.with(recipe),
             },
         };
+        let payer = self.payer.as_ref().map(|it| &*it.0);
+        let charge = |image: &Image| payer.map_or(Ok(()), |it| it.charge(&image.files()));
+        charge(&image)?;
         for (index, step) in plan.steps.iter().enumerate() {
             build.step(&format!(
                 "step {} of {}: {}",
@@ -82,9 +100,15 @@ impl Foundation {
                 step.title
             ));
             layers.extend(steps::perform(
-                &template, &image, step, cache, network, build,
+                &template,
+                &image,
+                step,
+                (cache, payer),
+                network,
+                build,
             )?);
             image = home.images().compose(&layers, build)?;
+            charge(&image)?;
             template.manifest.root.image = image.id().clone();
         }
         survey::complete(&mut template.manifest, &image, home, build)?;

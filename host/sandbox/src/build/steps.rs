@@ -8,12 +8,13 @@ use std::path::Path;
 use keiki_recipe::{Action, Step};
 use keiki_rootfs::{Image, Kind, LayerId};
 
-use super::Cache;
 use super::foundation::remember_layer;
+use super::{Cache, Payer};
 use crate::{Build, Error, Network, Result, Sandbox, Template};
 
 /// What one step may write. The disk is sparse.
 const DISK_BYTES: u64 = 64 << 30;
+const MIN_DISK_BYTES: u64 = 256 << 20;
 const ROOT: &str = "0:0";
 
 /// Returns the layer to lay over `image`, which is the template's, if the step needs one.
@@ -21,7 +22,7 @@ pub(super) fn perform(
     template: &Template,
     image: &Image,
     step: &Step,
-    cache: Cache,
+    (cache, payer): (Cache, Option<&dyn Payer>),
     network: &Network,
     build: &Build<'_>,
 ) -> Result<Option<LayerId>> {
@@ -39,7 +40,11 @@ pub(super) fn perform(
         Action::Directory { path, owner } => format!("directory {:?}", (path, owner)),
         Action::Copy(copy) => format!("copy {}", copy.digest()?),
     };
-    let key = format!("step on {}: {inputs}", image.id());
+    // A layer can hold what its step made at random, such as a private key.
+    let owner = payer
+        .map(|it| format!(" for {:?}", it.name()))
+        .unwrap_or_default();
+    let key = format!("step{owner} on {}: {inputs}", image.id());
     let known = store.recall(&key).filter(|_| cache == Cache::Use);
     if let Some(layer) = known.and_then(|mut memo| memo.layers.pop()) {
         return Ok(Some(layer));
@@ -48,6 +53,13 @@ pub(super) fn perform(
     let work = || {
         let mut machine = template.machine();
         machine.disk_bytes = Some(machine.disk_bytes.unwrap_or(0).max(DISK_BYTES));
+        let mut limits = store.limits();
+        if let Some(room) = payer.map(Payer::room).transpose()? {
+            machine.disk_bytes = machine
+                .disk_bytes
+                .min(Some((room >> 20 << 20).max(MIN_DISK_BYTES)));
+            limits.bytes = limits.bytes.min(room);
+        }
         machine.kernel_args += " keiki.build";
         let mut sandbox = template.boot(&machine, build)?;
         let mut files = sandbox.files().user(ROOT);
@@ -74,7 +86,8 @@ pub(super) fn perform(
                 archive.finish().and(Ok(written?))?;
             }
         }
-        Ok(store.import(&mut sandbox.files().user(ROOT).export()?, build)?)
+        Ok((store.clone().with_limits(limits))
+            .import(&mut sandbox.files().user(ROOT).export()?, build)?)
     };
     let layer = work().map_err(|error: Error| error.at(&step.place))?;
     remember_layer(&store, &key, layer).map(Some)

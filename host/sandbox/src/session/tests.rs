@@ -234,6 +234,24 @@ fn endless_output_past_the_timeout_makes_a_job_overdue() {
 }
 
 #[test]
+fn a_job_whose_output_is_held_back_keeps_its_grace() {
+    let (mut session, _guest) = connected();
+    session.set_private(JOB, true);
+    let job = session.jobs.get_mut(&JOB).unwrap();
+    job.events
+        .push_back((0, Event::Output(JOB, Stream::Stdout, vec![0])));
+    (job.deadline, job.grace) = (Some(Instant::now()), Duration::from_nanos(1));
+    let overdue = [true, false].map(|is_held| {
+        session.set_private(JOB, is_held);
+        session
+            .exchange(Some(Instant::now() + Duration::from_millis(1)), &[])
+            .ok();
+        session.overdue()
+    });
+    assert_eq!(overdue, [None, Some(JOB)]);
+}
+
+#[test]
 fn a_cell_behind_a_detached_one_has_no_deadline_until_that_is_known_to_have_ended() {
     let mut session = Session::new(UnixStream::pair().unwrap().0);
     session.track(JOB, turn("user"), None);

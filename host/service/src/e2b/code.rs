@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use crate::error::{Refusal, Reply};
 use crate::keeper::{CodeContext, Feed, Keeper, Piece, Role, explain};
-use crate::request::Payload;
+use crate::request::{MAX_BODY_BYTES, Payload};
 use crate::streaming::{Outlet, streamed};
 use crate::token;
 use crate::visit::Visit;
@@ -99,7 +99,10 @@ fn context<'a>(
     ))
 }
 
-async fn execute(visit: Visit, Payload(asked): Payload<Execution>) -> Reply<Response> {
+async fn execute(
+    visit: Visit,
+    Payload(asked): Payload<Execution, MAX_BODY_BYTES>,
+) -> Reply<Response> {
     let (env, directory) = (asked.env_vars.unwrap_or_default(), visit.directory.clone());
     let (feed, count) = if asked.language.as_deref() == Some("bash") {
         let job = visit.job(

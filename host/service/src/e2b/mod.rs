@@ -91,6 +91,8 @@ impl Api {
             Some(target) => {
                 let port = target.port;
                 let visit = target.enter(&self.fleet).await?;
+                let share = self.fleet.admission.share_of(visit.slot.trail.tenant());
+                request.extensions_mut().insert(share);
                 request.extensions_mut().insert(visit.clone());
                 match port {
                     DAEMON_PORT => &mut self.daemon,

@@ -8,12 +8,14 @@ use hyper_util::rt::TokioIo;
 
 use super::target::TRAFFIC_TOKEN;
 use crate::error::{Refusal, Reply};
+use crate::listener::Place;
 use crate::visit::Visit;
 
 /// What is for the service alone.
-const OWN_HEADERS: [&str; 4] = [
+const OWN_HEADERS: [&str; 5] = [
     TRAFFIC_TOKEN,
     "x-access-token",
+    "x-api-key",
     "e2b-sandbox-id",
     "e2b-sandbox-port",
 ];
@@ -44,6 +46,7 @@ pub(super) async fn forward(visit: &Visit, port: u16, mut request: Request) -> R
     let host = (mask.map(|it| it.replace("${PORT}", &port.to_string())))
         .or(request.uri().authority().map(ToString::to_string));
     prepare(&mut request, host)?;
+    let place = request.extensions_mut().remove::<Place>();
     let client = hyper::upgrade::on(&mut request);
     let mut response = sender
         .send_request(request)
@@ -52,6 +55,7 @@ pub(super) async fn forward(visit: &Visit, port: u16, mut request: Request) -> R
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let server = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
+            let _place = place;
             if let Ok((client, server)) = tokio::try_join!(client, server) {
                 let _ = tokio::io::copy_bidirectional(
                     &mut TokioIo::new(client),
@@ -76,6 +80,12 @@ fn prepare(request: &mut Request, host: Option<String>) -> Reply<()> {
     OWN_HEADERS
         .iter()
         .for_each(|name| drop(headers.remove(*name)));
+    if headers
+        .get(header::AUTHORIZATION)
+        .is_some_and(|it| it.as_bytes().starts_with(b"Bearer e2b_"))
+    {
+        headers.remove(header::AUTHORIZATION);
+    }
     if let Some(host) = host {
         headers.insert(
             header::HOST,

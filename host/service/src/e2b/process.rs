@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::rpc::{self, Answer, Envelopes, KEEPALIVE_TIME, Messages};
 use crate::error::{Refusal, Reply};
 use crate::keeper::{Feed, Keeper, Piece, Process, ProcessConfig, Role, explain};
-use crate::request::{Payload, header};
+use crate::request::{MAX_BODY_BYTES, Payload, header};
 use crate::visit::Visit;
 
 /// What is kept of a command for as long as it runs.
@@ -74,7 +74,15 @@ struct About {
     process: Selector,
     pty: Option<Pty>,
     input: Option<Input>,
-    signal: Option<Value>,
+    signal: Option<SignalName>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+enum SignalName {
+    #[serde(rename = "SIGNAL_SIGKILL")]
+    Kill,
+    #[serde(rename = "SIGNAL_SIGTERM")]
+    Term,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -259,7 +267,7 @@ async fn give(
     }
 }
 
-async fn send_input(visit: Visit, Payload(about): Payload<About>) -> Answer {
+async fn send_input(visit: Visit, Payload(about): Payload<About, MAX_BODY_BYTES>) -> Answer {
     let input = about
         .input
         .ok_or_else(|| Refusal::bad("missing field `input`"))?;
@@ -297,10 +305,12 @@ async fn close_input(visit: Visit, Payload(about): Payload<About>) -> Answer {
 }
 
 async fn send_signal(visit: Visit, Payload(about): Payload<About>) -> Answer {
-    let signal = match about.signal.unwrap_or_default() {
-        it if it == "SIGNAL_SIGKILL" || it == 9 => Signal::KILL,
-        it if it == "SIGNAL_SIGTERM" || it == 15 => Signal::TERM,
-        _ => return Err(Refusal::bad("signal: expected SIGNAL_SIGTERM or SIGNAL_SIGKILL").into()),
+    let signal = about
+        .signal
+        .ok_or_else(|| Refusal::bad("missing field `signal`"))?;
+    let signal = match signal {
+        SignalName::Kill => Signal::KILL,
+        SignalName::Term => Signal::TERM,
     };
     let signalling = visit.handle.call(move |keeper| {
         let (id, _) = about.process.find(keeper)?;

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::error::{Refusal, Reply};
-use crate::request::{Chunks, check_size, decode, header};
+use crate::request::{Chunks, Held, MAX_BODY_BYTES, check_size, decode, header};
 use crate::streaming::{Outlet, streamed};
 
 const END_OF_STREAM: u8 = 2;
@@ -62,6 +62,7 @@ impl IntoResponse for Failure {
 pub(crate) struct Envelopes {
     chunks: Chunks,
     buffer: BytesMut,
+    held: Held,
 }
 
 impl<S: Sync> FromRequest<S> for Envelopes {
@@ -76,8 +77,13 @@ impl<S: Sync> FromRequest<S> for Envelopes {
                 "Content-Type: expected application/connect+json",
             ));
         }
+        let held = Held::of(&request);
         let (chunks, buffer) = (Chunks::new(request.into_body()), BytesMut::new());
-        Ok(Self { chunks, buffer })
+        Ok(Self {
+            chunks,
+            buffer,
+            held,
+        })
     }
 }
 
@@ -86,7 +92,7 @@ impl Envelopes {
         loop {
             if let [flags, a, b, c, d, ..] = *self.buffer {
                 let length = u32::from_be_bytes([a, b, c, d]) as usize;
-                check_size(length)?;
+                check_size(length, MAX_BODY_BYTES)?;
                 if flags != 0 {
                     return Err(Refusal::unserved("compressed messages"));
                 } else if self.buffer.len() >= HEADER_BYTES + length {
@@ -104,6 +110,7 @@ impl Envelopes {
                 ),
             };
             let Some(chunk) = chunk else { return Ok(None) };
+            self.held.reach(self.buffer.len() + chunk.len())?;
             self.buffer.extend_from_slice(&chunk);
         }
     }

@@ -135,6 +135,7 @@ async fn create(
         ..Wish::default()
     };
     let slot = fleet
+        .lane(&tenant)
         .labour(move |it| it.create(&tenant, wish, None, lifetime))
         .await?;
     Ok((StatusCode::CREATED, Json(connection(&fleet, &slot))))
@@ -145,7 +146,11 @@ async fn connect(State(fleet): Service, Own(slot): Own, Payload(asked): Payload<
         asked.check().map(|()| asked.lifetime(&fleet))?,
         slot.clone(),
     );
-    let status = match fleet.labour(move |it| it.resume(&same, lifetime)).await? {
+    let status = match fleet
+        .lane(slot.trail.tenant())
+        .labour(move |it| it.resume(&same, lifetime))
+        .await?
+    {
         true => StatusCode::CREATED,
         false => StatusCode::OK,
     };
@@ -154,6 +159,7 @@ async fn connect(State(fleet): Service, Own(slot): Own, Payload(asked): Payload<
 
 async fn kill(State(fleet): Service, Own(slot): Own) -> Reply<StatusCode> {
     fleet
+        .lane(slot.trail.tenant())
         .change(move |it| it.kill(&slot))
         .await
         .map(|()| StatusCode::NO_CONTENT)
@@ -171,6 +177,7 @@ async fn set_timeout(
             .into(),
     );
     fleet
+        .lane(slot.trail.tenant())
         .change(move |it| it.set_lifetime(&slot, lifetime))
         .await
         .map(|()| StatusCode::NO_CONTENT)
@@ -183,6 +190,7 @@ async fn pause(
 ) -> Reply<StatusCode> {
     asked.check()?;
     fleet
+        .lane(slot.trail.tenant())
         .labour(move |it| it.pause(&slot))
         .await
         .map(|()| StatusCode::NO_CONTENT)
@@ -195,7 +203,9 @@ async fn fork(State(fleet): Service, Own(slot): Own, Payload(asked): Payload<Ask
             "count: expected 1 to {MAX_FORKS}"
         )));
     };
+    fleet.wake(&slot).await?;
     let forks = fleet
+        .lane(slot.trail.tenant())
         .labour(move |it| it.fork(&slot, count, lifetime))
         .await?;
     let results = forks.into_iter().map(|fork| match fork {
@@ -222,7 +232,9 @@ async fn take_snapshot(
             "name: it has over {MAX_NAME_BYTES} bytes"
         )));
     }
+    fleet.wake(&slot).await?;
     let record = fleet
+        .lane(slot.trail.tenant())
         .labour(move |it| it.take_snapshot(&slot, asked.name))
         .await?;
     Ok((StatusCode::CREATED, Json(show_snapshot(&record))))
@@ -235,9 +247,13 @@ async fn remove_source(
     Path(id): Path<String>,
 ) -> Reply<StatusCode> {
     fleet
+        .lane(&tenant)
         .change(move |it| match it.find_template(&tenant, &id) {
-            Some(template) => it.remove_template(&template),
-            None => it.remove_snapshot(&tenant, &id),
+            // As when a sandbox is made, a snapshot goes before a template of its name.
+            Some(template) if it.find_snapshot(&tenant, &id).is_none() => {
+                it.remove_template(&template)
+            }
+            _ => it.remove_snapshot(&tenant, &id),
         })
         .await
         .map(|()| StatusCode::NO_CONTENT)
@@ -255,6 +271,7 @@ async fn set_network(
         access(network)?,
     );
     fleet
+        .lane(slot.trail.tenant())
         .change(move |it| it.set_access(&slot, access, has_internet))
         .await
         .map(|()| StatusCode::NO_CONTENT)

@@ -12,7 +12,6 @@ use time::OffsetDateTime;
 use super::{CODE_PORT, DAEMON_PORT};
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
-use crate::record::State;
 use crate::request::{Query, header};
 use crate::token::is_same;
 use crate::visit::Visit;
@@ -72,14 +71,7 @@ impl Target {
     }
 
     pub(super) async fn enter(self, fleet: &Arc<Fleet>) -> Reply<Visit> {
-        let wakes = {
-            let record = self.slot.record();
-            record.state == State::Paused && record.wish.auto_resume
-        };
-        if wakes {
-            let (slot, lifetime) = (self.slot.clone(), fleet.lifetime(None));
-            fleet.labour(move |it| it.resume(&slot, lifetime)).await?;
-        }
+        fleet.wake(&self.slot).await?;
         Visit::new(self.slot)
     }
 }
@@ -109,8 +101,9 @@ pub(crate) fn address(request: &Request) -> Reply<Option<(&str, u16)>> {
 
 /// A URL that lets its holder read or write one file.
 struct Signed {
-    query: Query,
-    operation: &'static str,
+    signature: String,
+    /// Has taken all that comes before the token, so that trying one costs little.
+    start: Sha256,
     expiry: Option<i64>,
 }
 
@@ -126,25 +119,29 @@ impl Signed {
             "read"
         };
         let expiry = query.number("signature_expiration")?;
-        Ok(query.get("signature").is_some().then_some(Self {
-            query,
-            operation,
+        let part = |name| query.get(name).unwrap_or_default();
+        Ok(query.get("signature").map(|signature| Self {
+            signature: signature.into(),
+            start: Sha256::new_with_prefix(format!(
+                "{}:{operation}:{}:",
+                part("path"),
+                part("username")
+            )),
             expiry,
         }))
     }
 
     fn is_by(&self, token: &str) -> bool {
-        let part = |name| self.query.get(name).unwrap_or_default();
         let expiry = self.expiry.map(|it| format!(":{it}")).unwrap_or_default();
-        let text = format!(
-            "{}:{}:{}:{token}{expiry}",
-            part("path"),
-            self.operation,
-            part("username")
-        );
+        let hash = self
+            .start
+            .clone()
+            .chain_update(token)
+            .chain_update(expiry)
+            .finalize();
         is_same(
-            part("signature"),
-            &format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(Sha256::digest(text))),
+            &self.signature,
+            &format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(hash)),
         )
     }
 

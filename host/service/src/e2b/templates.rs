@@ -139,7 +139,7 @@ async fn upload(State(fleet): Service, Path((build, hash)): Two, body: Body) -> 
         )));
     }
     let draft = Chunks::new(body).pour(fleet.draft(&order.tenant)?).await?;
-    let staging = fleet.labour(move |it| {
+    let staging = fleet.lane(&order.tenant).labour(move |it| {
         let staged = it.stage(&order.tenant, draft.reopen()?)?;
         lock(&order.files).entry(hash).or_insert(staged);
         Ok(())

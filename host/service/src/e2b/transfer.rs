@@ -23,6 +23,8 @@ use crate::visit::Visit;
 
 /// What is inflated at a time, and so at most a thousand times as much is held.
 const GZIP_STEP_BYTES: usize = 4096;
+/// Of a part's head, with what the parser has read beyond it.
+const MAX_HEAD_BYTES: usize = 4 << 20;
 const MAX_FILES: usize = 10_000;
 
 pub(super) fn routes() -> Router {
@@ -77,7 +79,11 @@ async fn upload(
     let source =
         futures_util::stream::try_unfold((chunks, held.clone()), |(mut chunks, held)| async {
             let chunk = chunks.next().await.and_then(|it| {
-                check_size(held.fetch_add(it.as_ref().map_or(0, Bytes::len), Relaxed)).map(|()| it)
+                check_size(
+                    held.fetch_add(it.as_ref().map_or(0, Bytes::len), Relaxed),
+                    MAX_HEAD_BYTES,
+                )
+                .map(|()| it)
             });
             Ok::<_, String>(
                 chunk

@@ -177,8 +177,14 @@ async fn events(visit: Visit, Payload(about): Payload<About>) -> Answer {
     while events.len() < MAX_EVENTS_AT_ONCE {
         match watcher.take() {
             Some(change) => events.push(watcher.event(&visit, change).await?),
-            None if watcher.task.feed.is_empty() => break,
-            None => watcher.hear().await?,
+            None if watcher.is_over || watcher.task.feed.is_waiting() => break,
+            None if watcher.hear().await.is_ok() => {}
+            None => {
+                lock(&visit.slot.session.watchers).remove(&about.watcher_id);
+                return Err(
+                    Refusal::not_found("the watch has ended, as one does with a pause").into(),
+                );
+            }
         }
     }
     Ok(Json(json!({ "events": events })))

@@ -11,12 +11,13 @@ use serde_json::json;
 use time::OffsetDateTime;
 
 use super::{Fleet, Slot, lock};
+use crate::capacity::check_room;
 use crate::depot::Stock;
 use crate::error::{Refusal, Reply};
 use crate::keeper::{Handle, Roster};
 use crate::record::{Nature, Record, Staged, State, Wish};
 use crate::store::Kind;
-use crate::{Result, admission, token};
+use crate::{Result, token};
 
 const USUAL_LIFETIME: Duration = Duration::from_mins(5);
 /// What a live guest may add to its workspace.
@@ -34,6 +35,11 @@ impl Workspace {
         if self.options.workspace.is_some() || nature.directory == nature.home {
             nature.directory = "/workspace".into();
         }
+        nature.host_directory = self
+            .options
+            .workspace
+            .clone()
+            .filter(|_| self.staged.is_none());
         (nature.is_in_workspace, nature.staged) = (true, self.staged);
         self.options
     }
@@ -54,6 +60,8 @@ impl Drop for Seat {
     }
 }
 
+/// While one is held, nothing else changes its sandbox's life.
+pub(super) type Turn<'a> = MutexGuard<'a, ()>;
 type Spawn<'a> = &'a dyn Fn(&Options) -> keiki_sandbox::Result<Sandbox>;
 
 impl Fleet {
@@ -67,9 +75,18 @@ impl Fleet {
     ) -> Reply<Arc<Slot>> {
         wish.check()?;
         self.check_secrets(tenant, &wish.secrets)?;
-        let Some(source) = self.find_snapshot(tenant, &wish.template) else {
-            let Stock { pool, mut nature } =
-                self.depot.stock(&self.locate(tenant, &wish.template)?)?;
+        // Its timeout will not ask.
+        wish.auto_pause.then(|| self.room(tenant)).transpose()?;
+        let Some(source) = self
+            .find_snapshot(tenant, &wish.template)
+            .filter(|_| !wish.is_stock)
+        else {
+            let name = if wish.is_stock {
+                wish.template.clone()
+            } else {
+                self.locate(tenant, &wish.template)?
+            };
+            let Stock { pool, mut nature } = self.depot.stock(&name)?;
             let mut own = workspace.map_or_else(Options::default, |it| it.settle(&mut nature));
             // What a live guest writes is in no record, and is bounded for each.
             own.quota_bytes = Some(self.settings.quotas.storage_bytes.min(MAX_WRITTEN_BYTES));
@@ -81,14 +98,16 @@ impl Fleet {
             let record = self.new_record(tenant, wish, nature, lifetime)?;
             return self.launch(record, Roster::default(), &claim, None);
         };
-        if workspace.is_some_and(|it| it.options.workspace.is_some()) {
-            return Err(Refusal::bad("workspace: a snapshot brings its own"));
+        if workspace.is_some_and(|it| {
+            it.options.workspace.is_some() || it.options.workspace_mode != Default::default()
+        }) {
+            return Err(Refusal::bad(
+                "workspace: a snapshot brings its own, and its mode",
+            ));
         }
         wish.env = source.env.into_iter().chain(wish.env).collect();
-        let (mut record, snapshot) = (
-            self.new_record(tenant, wish, source.nature, lifetime)?,
-            self.load(&source.saved)?,
-        );
+        let snapshot = self.load(tenant, &source.nature, &source.saved)?;
+        let mut record = self.new_record(tenant, wish, source.nature, lifetime)?;
         record.origin = Some(source.id);
         self.launch(record, source.saved.roster, &|it| snapshot.spawn(it), None)
     }
@@ -102,6 +121,7 @@ impl Fleet {
     ) -> Reply<Vec<Reply<Arc<Slot>>>> {
         let (snapshot, roster): (Snapshot, _) = {
             let _turn = self.turn_of(slot)?;
+            check_room()?;
             running(slot)?.call_blocking(|it| Ok((it.sandbox.snapshot()?, it.roster())))?
         };
         let source = slot.record().clone();
@@ -123,40 +143,72 @@ impl Fleet {
     }
 
     pub(crate) fn pause(&self, slot: &Slot) -> Reply<()> {
-        let _turn = self.turn_of(slot)?;
-        let (handle, tenant) = (running(slot)?, slot.record().tenant.clone());
-        if !self.is_draining.load(Ordering::SeqCst) {
-            self.room(&tenant)?;
+        let turn = self.turn_of(slot)?;
+        if slot.record().time_left.is_some() {
+            return Ok(self.amend(slot, |it| it.time_left = None)?);
         }
-        let (saved, earlier) = (self.save(&handle)?, slot.record().saved.clone());
-        let paused = self.amend(slot, |it| {
-            (it.state, it.saved) = (State::Paused, Some(saved.clone()))
-        });
-        paused.inspect_err(|_| self.discard(&saved))?;
+        running(slot)?;
+        self.room(slot.trail.tenant())?;
+        self.put_away(slot, &turn, None)
+    }
+
+    /// With `time_left`, the next request resumes it, and it still ends when that has passed.
+    pub(super) fn put_away(
+        &self,
+        slot: &Slot,
+        _: &Turn<'_>,
+        time_left: Option<Duration>,
+    ) -> Reply<()> {
+        let (handle, saved) = (running(slot)?, self.save(slot, true)?);
         handle.end();
         lock(&slot.live).take();
+        // The machine has gone, so this is true whether or not it can be stored.
+        let earlier = {
+            let mut record = slot.record();
+            (record.state, record.time_left) = (State::Paused, time_left);
+            record.saved.replace(saved)
+        };
         slot.trail.note_step("paused");
-        self.store.sync()?;
+        self.amend(slot, |_| {}).and_then(|()| self.store.sync())?;
         earlier.inspect(|it| self.discard(it));
+        Ok(())
+    }
+
+    /// Resumes a sandbox that is to wake for a request.
+    pub(crate) async fn wake(self: &Arc<Self>, slot: &Arc<Slot>) -> Reply<()> {
+        let lifetime = match &*slot.record() {
+            it if it.time_left.is_some() => Duration::ZERO,
+            it if it.wish.auto_resume => self.lifetime(None),
+            _ => return Ok(()),
+        };
+        if slot.handle().is_err() {
+            let (lane, slot) = (self.lane(slot.trail.tenant()), slot.clone());
+            lane.labour(move |it| it.resume(&slot, lifetime)).await?;
+        }
         Ok(())
     }
 
     /// Gives a sandbox at least `lifetime` more. Returns whether it had to be resumed.
     pub(crate) fn resume(&self, slot: &Slot, lifetime: Duration) -> Reply<bool> {
         let (_turn, ends) = (self.turn_of(slot)?, self.end_of(lifetime)?);
-        let Record { state, saved, .. } = slot.record().clone();
-        let Some(saved) = saved.filter(|_| state == State::Paused) else {
+        let record = slot.record().clone();
+        let Some(saved) = record.saved.filter(|_| record.state == State::Paused) else {
             running(slot)?;
             self.amend(slot, |it| it.ends = it.ends.max(ends))?;
             return Ok(false);
         };
-        let snapshot = self.load(&saved)?;
-        let seat = self.seat(slot)?;
+        let ends = record.time_left.map_or(ends, |_| ends.max(record.ends));
+        let (snapshot, seat) = (
+            self.load(&record.tenant, &record.nature, &saved)?,
+            self.seat(slot)?,
+        );
         let live = (
             self.animate(slot, saved.roster, &|it| snapshot.spawn(it))?,
             seat,
         );
-        let resumed = self.amend(slot, |it| (it.state, it.ends) = (State::Running, ends));
+        let resumed = self.amend(slot, |it| {
+            (it.state, it.ends, it.time_left) = (State::Running, ends, None)
+        });
         resumed.inspect_err(|_| live.0.end())?;
         *lock(&slot.live) = Some(live);
         slot.trail.note_step("resumed");
@@ -165,7 +217,9 @@ impl Fleet {
 
     pub(crate) fn set_lifetime(&self, slot: &Slot, lifetime: Duration) -> Reply<()> {
         let (_turn, ends) = (self.turn_of(slot)?, self.end_of(lifetime)?);
-        Ok(self.amend(slot, |it| it.ends = ends)?)
+        Ok(self.amend(slot, |it| {
+            (it.ends, it.time_left) = (ends, it.time_left.and(Some(lifetime)))
+        })?)
     }
 
     /// Makes a sandbox what it was in a snapshot of it, or in the one that it came from.
@@ -178,7 +232,10 @@ impl Fleet {
                     "snapshot: the sandbox has none named {wanted:?}"
                 ))
             })?;
-        let (earlier, snapshot) = (running(slot)?, self.load(&target.saved)?);
+        let (earlier, snapshot) = (
+            running(slot)?,
+            self.load(&record.tenant, &record.nature, &target.saved)?,
+        );
         let handle = self.animate(slot, target.saved.roster, &|it| snapshot.spawn(it))?;
         lock(&slot.live)
             .iter_mut()
@@ -193,7 +250,11 @@ impl Fleet {
     }
 
     pub(crate) fn kill(&self, slot: &Slot) -> Reply<()> {
-        let (_turn, id) = (self.turn_of(slot)?, slot.trail.sandbox());
+        self.remove(slot, &self.turn_of(slot)?)
+    }
+
+    pub(super) fn remove(&self, slot: &Slot, _: &Turn<'_>) -> Reply<()> {
+        let id = slot.trail.sandbox();
         self.store.remove(Kind::Sandbox, id)?;
         lock(&self.slots).remove(id);
         let live = lock(&slot.live).take();
@@ -221,7 +282,7 @@ impl Fleet {
     }
 
     /// Fails if the sandbox was killed while this waited.
-    pub(super) fn turn_of<'a>(&self, slot: &'a Slot) -> Reply<MutexGuard<'a, ()>> {
+    pub(super) fn turn_of<'a>(&self, slot: &'a Slot) -> Reply<Turn<'a>> {
         let turn = lock(&slot.turn);
         (self.get(slot.trail.sandbox()).map(|_| turn))
             .ok_or_else(|| Refusal::not_found("the sandbox was not found"))
@@ -261,6 +322,7 @@ impl Fleet {
             ends: self.end_of(lifetime)?,
             wish,
             nature,
+            time_left: None,
             origin: None,
             saved: None,
         })
@@ -279,9 +341,11 @@ impl Fleet {
             "created"
         };
         let (details, slot) = (
-            json!({ "action": action, "from": source.unwrap_or(&record.wish.template) }),
+            json!({ "action": action, "from": source.unwrap_or(&record.wish.template), "directory": record.nature.host_directory, "secrets": record.wish.secrets }),
             self.slot_for(record),
         );
+        let has_secrets = !slot.record().wish.secrets.is_empty();
+        let _launching = has_secrets.then(|| self.launching.read());
         let seat = self.seat(&slot)?;
         let live = (self.animate(&slot, roster, spawn)?, seat);
         self.amend(&slot, |_| {}).inspect_err(|_| live.0.end())?;
@@ -302,7 +366,7 @@ impl Fleet {
     }
 
     fn seat(&self, slot: &Slot) -> Reply<Seat> {
-        admission::check_room()?;
+        check_room()?;
         let (tenant, bytes) = {
             let record = slot.record();
             (record.tenant.clone(), record.nature.memory_bytes)

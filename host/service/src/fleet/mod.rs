@@ -3,8 +3,10 @@
 //! A change in a sandbox's life blocks, and takes that sandbox's turn. So it is done on a thread,
 //! where a client that hangs up cannot leave it half made.
 
+mod lane;
 mod lifecycle;
 mod network;
+mod roots;
 mod snapshots;
 mod staging;
 mod storage;
@@ -16,11 +18,14 @@ use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use keiki_audit::Log;
+use time::OffsetDateTime;
 
+use self::lane::Lane;
 pub(crate) use self::lifecycle::{Workspace, running};
+pub(crate) use self::storage::{Account, sizes_in};
 pub(crate) use self::templates::{TENANTS_PREFIX, home_name, template_id};
 use crate::admission::Admission;
 use crate::artifacts::Artifacts;
@@ -53,6 +58,10 @@ pub(crate) struct Fleet {
     templates: Mutex<HashMap<String, TemplateRecord>>,
     slots: Mutex<HashMap<String, Arc<Slot>>>,
     snapshots: Mutex<BTreeMap<String, SnapshotRecord>>,
+    /// The files of images that tenants' builds have made, by tenant and path.
+    layers: Mutex<HashMap<(String, PathBuf), u64>>,
+    /// Is read from when a new sandbox takes its secrets until a change to them can find it.
+    launching: RwLock<()>,
     /// For each tenant, its live sandboxes and their RAM.
     usage: Arc<Mutex<HashMap<String, (usize, u64)>>>,
 }
@@ -102,6 +111,8 @@ impl Fleet {
             templates: Mutex::new(templates.map(|it| (it.id.clone(), it)).collect()),
             slots: Mutex::default(),
             snapshots: Mutex::default(),
+            layers: Mutex::new(store.all(Kind::Layer)?.into_iter().collect()),
+            launching: RwLock::default(),
             usage: Arc::default(),
             store,
             settings,
@@ -112,12 +123,17 @@ impl Fleet {
         }
         for mut record in fleet.store.all::<Record>(Kind::Sandbox)? {
             fleet.take_up(&mut record.nature);
+            // The time for which no service ran is not taken from it.
+            if let Some(left) = record.time_left {
+                record.ends = OffsetDateTime::now_utc() + left;
+            }
             let (state, slot) = (record.state, fleet.slot_for(record));
             if state == State::Running {
                 fleet.give_up(&slot)?;
             }
             lock(&fleet.slots).insert(slot.trail.sandbox().into(), slot);
         }
+        fleet.forget_pruned();
         fleet.sweep();
         Ok(fleet)
     }
@@ -144,26 +160,8 @@ impl Fleet {
         lock(&self.slots).values().cloned().collect()
     }
 
-    /// Does `work` on a thread, and to its end.
-    pub(crate) async fn change<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> Reply<T> + Send + 'static,
-    ) -> Reply<T> {
-        let fleet = self.clone();
-        (tokio::task::spawn_blocking(move || work(&fleet)).await).map_err(std::io::Error::from)?
-    }
-
-    /// The same, for work that loads the host and so waits in the queue.
-    pub(crate) async fn labour<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> Reply<T> + Send + 'static,
-    ) -> Reply<T> {
-        let fleet = self.clone();
-        let working = tokio::spawn(async move {
-            let _turn = fleet.admission.turn().await?;
-            fleet.change(work).await
-        });
-        working.await.map_err(std::io::Error::from)?
+    pub(crate) fn lane(self: &Arc<Self>, tenant: &str) -> Lane {
+        Lane::new(self, self.admission.share_of(tenant))
     }
 
     fn slot_for(&self, record: Record) -> Arc<Slot> {

@@ -27,8 +27,13 @@ impl Fleet {
         let _turn = self.turn_of(slot)?;
         let mut wish = slot.record().wish.clone();
         (wish.access.allow_out, wish.access.deny_out) = (access.allow_out, access.deny_out);
+        wish.access.allow_public_traffic = access
+            .allow_public_traffic
+            .or(wish.access.allow_public_traffic);
         wish.has_internet = has_internet.unwrap_or(wish.has_internet);
         self.enforce(slot, &wish)?;
+        let details = json!({"action": "network changed", "network": wish.access, "internet": wish.has_internet});
+        slot.trail.note("", "sandbox", &details);
         Ok(self.amend(slot, |it| it.wish = wish)?)
     }
 
@@ -58,6 +63,7 @@ impl Fleet {
             }
         })?;
         Trail::new(&self.books, tenant, "").note("", "secret", &details);
+        drop(self.launching.write());
         for slot in self.all() {
             let is_user = |it: &crate::record::Record| {
                 it.tenant == tenant && it.wish.secrets.iter().any(|it| it == name)

@@ -1,16 +1,14 @@
 //! Machines on disk: those of paused sandboxes, and the snapshots that tenants keep.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 
 use keiki_sandbox::Snapshot;
 use time::OffsetDateTime;
 
 use super::lifecycle::running;
-use super::{Fleet, Slot, lock};
+use super::{Fleet, Slot, lock, sizes_in};
 use crate::error::{Refusal, Reply};
-use crate::keeper::Handle;
-use crate::record::{Saved, SnapshotRecord};
+use crate::record::{Nature, Saved, SnapshotRecord};
 use crate::store::Kind;
 use crate::token;
 
@@ -19,7 +17,7 @@ impl Fleet {
     pub(crate) fn take_snapshot(&self, slot: &Slot, name: Option<String>) -> Reply<SnapshotRecord> {
         let (_turn, source) = (self.turn_of(slot)?, slot.record().clone());
         self.room(&source.tenant)?;
-        let saved = self.save(&running(slot)?)?;
+        let saved = self.save(slot, false)?;
         let record = SnapshotRecord {
             id: saved.name.clone(),
             tenant: source.tenant,
@@ -68,25 +66,32 @@ impl Fleet {
         Ok(())
     }
 
-    pub(super) fn save(&self, handle: &Handle) -> Reply<Saved> {
+    /// A sandbox that is to `stop` does nothing more that its clients could see.
+    pub(super) fn save(&self, slot: &Slot, stop: bool) -> Reply<Saved> {
         let name = token::random::<10>()?;
         let (path, target) = (self.directory.join(&name), self.directory.join(&name));
-        let roster =
-            handle.call_blocking(move |it| Ok(it.sandbox.save(&target).map(|_| it.roster())?))?;
-        // The other files are links to its template's, and to those of its earlier saves.
-        let files = fs::read_dir(path)?.flatten().flat_map(|it| it.metadata());
-        let own: u64 = files
-            .filter(|it| it.nlink() == 1)
-            .map(|it| it.blocks() * 512)
-            .sum();
+        let roster = running(slot)?.call_blocking(move |it| {
+            it.sandbox.save(&target)?;
+            (it.is_done, it.is_paused) = (stop, stop);
+            Ok(it.roster())
+        })?;
+        // It pays for its links to earlier saves too, since it keeps their files when they go.
+        let (all, own) = sizes_in(&path).unwrap_or_default();
+        let files = all
+            .saturating_sub(slot.record().nature.shared_bytes)
+            .max(own);
+        let bytes = files + serde_json::json!(roster).to_string().len() as u64;
         Ok(Saved {
             name,
-            bytes: own,
+            bytes,
             roster,
         })
     }
 
-    pub(super) fn load(&self, saved: &Saved) -> Reply<Snapshot> {
+    pub(super) fn load(&self, tenant: &str, nature: &Nature, saved: &Saved) -> Reply<Snapshot> {
+        // It is opened again by its name, which may have become a link or have left the roots.
+        (nature.host_directory.iter())
+            .try_for_each(|it| self.beneath_a_root(tenant, it).map(drop))?;
         Ok(Snapshot::open(
             &self.settings.home,
             &self.directory.join(&saved.name),

@@ -34,7 +34,9 @@ impl Fleet {
         let tree = (store.import(&mut archive, &job))
             .and_then(|layer| store.compose(&[layer], &job)?.extract(Path::new("/"), &job))
             .map_err(|why| Refusal::bad(format_args!("archive: {}", with_causes(&why))))?;
-        let (tenant, bytes) = (tenant.into(), size_of_tree(&tree)?);
+        let (tenant, bytes) = (tenant.to_owned(), size_of_tree(&tree)?);
+        // Others may have been unpacked meanwhile.
+        self.room(&tenant)?;
         fs::rename(tree, stage.join(&name))?;
         let staged = Arc::new(Staged {
             name: name.clone(),

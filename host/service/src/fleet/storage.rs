@@ -3,12 +3,55 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use keiki_sandbox::Payer;
 
 use super::{Fleet, lock};
 use crate::artifacts::Draft;
 use crate::error::{Refusal, Reply};
 use crate::record::Saved;
+use crate::store::Kind;
+
+/// Charges a tenant for the files of the images that it builds, until they are pruned.
+pub(crate) struct Account {
+    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) tenant: String,
+    /// Those of the template that it builds on.
+    pub(crate) free: Vec<PathBuf>,
+}
+
+impl Payer for Account {
+    fn name(&self) -> &str {
+        &self.tenant
+    }
+
+    fn room(&self) -> keiki_sandbox::Result<u64> {
+        (self.fleet.room(&self.tenant)).map_err(|it| keiki_sandbox::Error::Invalid(it.message))
+    }
+
+    fn charge(&self, files: &[PathBuf]) -> keiki_sandbox::Result<()> {
+        for path in files.iter().filter(|it| !self.free.contains(it)) {
+            let (key, bytes) = (
+                (self.tenant.clone(), path.clone()),
+                path.metadata().map_or(0, |it| it.blocks() * 512),
+            );
+            if lock(&self.fleet.layers)
+                .insert(key.clone(), bytes)
+                .is_none()
+            {
+                let stored = self
+                    .fleet
+                    .store
+                    .put(Kind::Layer, &format!("{key:?}"), &(&key, bytes));
+                stored.map_err(|it| keiki_sandbox::Error::Invalid(it.to_string()))?;
+            }
+        }
+        Ok(())
+    }
+}
 
 impl Fleet {
     /// What is left of a tenant's quota. Where a size is not known ahead, the write that passes the
@@ -20,9 +63,9 @@ impl Fleet {
         lock(&self.staged)
             .values()
             .for_each(|it| add(&it.tenant, it.bytes));
-        lock(&self.templates)
-            .values()
-            .for_each(|it| add(&it.tenant, it.bytes));
+        lock(&self.layers)
+            .iter()
+            .for_each(|(key, bytes)| add(&key.0, *bytes));
         match self.settings.quotas.storage_bytes {
             quota if used < quota => Ok(quota - used),
             quota => Err(Refusal::too_many(format_args!(
@@ -34,6 +77,16 @@ impl Fleet {
 
     pub(crate) fn draft(&self, tenant: &str) -> Reply<Draft> {
         Ok(self.artifacts.draft(tenant, self.room(tenant)?)?)
+    }
+
+    /// Stops charging for the files that the operator has pruned.
+    pub(super) fn forget_pruned(&self) {
+        let all = Vec::from_iter(lock(&self.layers).keys().cloned());
+        for key in all.into_iter().filter(|it| !it.1.exists()) {
+            if self.store.remove(Kind::Layer, &format!("{key:?}")).is_ok() {
+                lock(&self.layers).remove(&key);
+            }
+        }
     }
 
     /// Removes the machines and the staged directories that no record names.
@@ -56,6 +109,17 @@ impl Fleet {
             record.saved.iter().for_each(|it| visit(&record.tenant, it));
         }
     }
+}
+
+/// What the files in `directory` take up: all, and those that have no other name.
+pub(crate) fn sizes_in(directory: &Path) -> std::io::Result<(u64, u64)> {
+    let files = fs::read_dir(directory)?
+        .flatten()
+        .flat_map(|it| it.metadata());
+    Ok(files.fold((0, 0), |(all, own), it| {
+        let bytes = it.blocks() * 512;
+        (all + bytes, own + if it.nlink() == 1 { bytes } else { 0 })
+    }))
 }
 
 fn remove_all_but(directory: &Path, known: &BTreeSet<OsString>) {

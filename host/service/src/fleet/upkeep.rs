@@ -15,6 +15,10 @@ use crate::record::State;
 
 const TICK: Duration = Duration::from_millis(250);
 const CHORE_TIME: Duration = Duration::from_secs(5);
+/// How long a timeout goes on trying to pause a sandbox, before that is lost.
+const RETRY_TIME: Duration = Duration::from_mins(5);
+/// No tenant has this name.
+const UPKEEP: &str = "";
 /// How long a client can still be told that its sandbox was lost.
 const MOURNING_TIME: Duration = Duration::from_secs(24 * 3600);
 
@@ -37,7 +41,7 @@ impl Fleet {
                         let (fleet, id) = (self.clone(), slot.trail.sandbox().to_owned());
                         under_way.entry(id).or_insert_with(|| tokio::spawn(async move {
                             // A failure has been logged, and the next tick tries again.
-                            let _ = fleet.labour(move |fleet| fleet.retire(&slot)).await;
+                            let _ = fleet.lane(UPKEEP).labour(move |fleet| fleet.retire(&slot)).await;
                         }));
                     }
                 }
@@ -58,13 +62,7 @@ impl Fleet {
             for slot in live.by_ref().take(AT_ONCE - tasks.len()) {
                 let fleet = self.clone();
                 tasks.spawn_blocking(move || {
-                    let is_transient = slot.record().wish.is_transient;
-                    let done = if is_transient {
-                        fleet.kill(&slot)
-                    } else {
-                        fleet.pause(&slot)
-                    };
-                    done.is_ok() || fleet.get(slot.trail.sandbox()).is_none()
+                    fleet.set_aside(&slot).is_ok() || fleet.get(slot.trail.sandbox()).is_none()
                 });
             }
             match tasks.join_next().await {
@@ -74,33 +72,42 @@ impl Fleet {
         }
     }
 
+    fn set_aside(&self, slot: &Slot) -> Reply<()> {
+        let (turn, record) = (self.turn_of(slot)?, slot.record().clone());
+        let left = (record.ends - OffsetDateTime::now_utc())
+            .try_into()
+            .unwrap_or_default();
+        match record.wish.is_transient {
+            true => self.remove(slot, &turn),
+            false => self.put_away(slot, &turn, Some(left)),
+        }
+    }
+
     fn retire(&self, slot: &Slot) -> Reply<()> {
-        let turn = self.turn_of(slot)?;
-        let record = slot.record().clone();
-        if !is_due(slot) {
-            return Ok(());
-        } else if record.state == State::Running && slot.handle().is_err() {
-            return Ok(self.give_up(slot)?);
+        let (turn, record) = (self.turn_of(slot)?, slot.record().clone());
+        match (record.state, slot.handle(), record.wish.auto_pause) {
+            _ if !is_due(slot) => Ok(()),
+            (State::Running, Err(_), _) => Ok(self.give_up(slot)?),
+            (State::Running, Ok(handle), true) => match self.put_away(slot, &turn, None) {
+                Err(_)
+                    if slot.handle().is_ok()
+                        && OffsetDateTime::now_utc() > record.ends + RETRY_TIME =>
+                {
+                    handle.end();
+                    Ok(self.give_up(slot)?)
+                }
+                done => done.inspect_err(|_| std::thread::sleep(CHORE_TIME)),
+            },
+            (State::Paused, _, true) => Ok(self.amend(slot, |it| it.time_left = None)?),
+            _ => self.remove(slot, &turn),
         }
-        drop(turn);
-        if record.state == State::Running && record.wish.auto_pause {
-            match self.pause(slot) {
-                Ok(()) => return Ok(()),
-                Err(_) if slot.record().state == State::Paused => return Ok(()),
-                Err(refusal) => tracing::warn!(
-                    sandbox = record.id,
-                    refusal.message,
-                    "ending a sandbox that cannot be paused"
-                ),
-            }
-        }
-        self.kill(slot)
     }
 
     fn do_chores(&self) {
         self.depot.tend();
         self.foundry.forget_old();
         self.clear_stage();
+        self.forget_pruned();
         let oldest =
             (self.settings.audit_retention).and_then(|it| SystemTime::now().checked_sub(it));
         let kept = oldest.map_or(Ok(0), |it| self.books.log.retain_since(it));
@@ -118,13 +125,17 @@ impl Fleet {
 }
 
 fn is_due(slot: &Slot) -> bool {
-    let (state, left) = {
-        let record = slot.record();
-        (record.state, record.ends - OffsetDateTime::now_utc())
+    let (state, is_mortal, left) = {
+        let it = slot.record();
+        (
+            it.state,
+            it.time_left.is_some(),
+            it.ends - OffsetDateTime::now_utc(),
+        )
     };
     match state {
         State::Running => !left.is_positive() || slot.handle().is_err(),
-        State::Paused => false,
+        State::Paused => is_mortal && !left.is_positive(),
         State::Lost => -left > MOURNING_TIME,
     }
 }

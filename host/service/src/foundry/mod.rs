@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 
 pub(crate) use self::plan::Plan;
 use crate::error::{Refusal, Reply, with_causes};
-use crate::fleet::{Fleet, home_name, lock, template_id};
+use crate::fleet::{Account, Fleet, home_name, lock, template_id};
 use crate::keeper::Trail;
 use crate::record::{Staged, TemplateRecord};
 use crate::token;
@@ -52,6 +52,8 @@ pub(crate) struct Order {
 pub(crate) struct Report {
     pub(crate) state: State,
     since: Instant,
+    /// When it had its turn.
+    began: Option<Instant>,
     pub(crate) log: Vec<(OffsetDateTime, String)>,
 }
 
@@ -103,6 +105,7 @@ impl Foundry {
             report: Mutex::new(Report {
                 state: State::Waiting,
                 since: Instant::now(),
+                began: None,
                 log: Vec::new(),
             }),
             cancel: AtomicBool::new(false),
@@ -129,7 +132,10 @@ impl Foundry {
             }
             let report = lock(&it.report);
             let is_old = report.since.elapsed() > STAGE_TIME;
-            it.cancel.fetch_or(is_old, Relaxed);
+            it.cancel.fetch_or(
+                report.began.is_some_and(|it| it.elapsed() > STAGE_TIME),
+                Relaxed,
+            );
             !is_old || report.state == State::Building
         });
     }
@@ -162,17 +168,19 @@ impl Order {
         if report.state != State::Waiting {
             return Err(Refusal::bad("the build has been started already"));
         }
-        let details =
-            json!({"names": self.names, "plan": Excerpt::of(json!(plan).to_string().as_bytes())});
+        let details = json!({"names": self.names, "plan": Excerpt::of(plan.for_the_record().to_string().as_bytes())});
         let run = trail.begin("build", &details)?;
         (report.state, report.since) = (State::Building, Instant::now());
         let (this, fleet) = (self.clone(), fleet.clone());
         tokio::spawn(async move {
-            let (order, theirs) = (this.clone(), trail.clone());
+            let (order, theirs, own) = (this.clone(), trail.clone(), fleet.clone());
+            let share = fleet.admission.share_of(&this.tenant);
+            let _own_turn = share.building.acquire().await;
             let done = match fleet.foundry.furnaces.acquire().await {
                 Ok(_turn) => {
                     fleet
-                        .change(move |it| order.build(it, &plan, &recipe, &theirs))
+                        .lane(&this.tenant)
+                        .change(move |_| order.build(&own, &plan, &recipe, &theirs))
                         .await
                 }
                 Err(_) => Err(Refusal::busy("the service is stopping")),
@@ -191,11 +199,12 @@ impl Order {
 
     fn build(
         &self,
-        fleet: &Fleet,
+        fleet: &Arc<Fleet>,
         plan: &Plan,
         recipe: &keiki_sandbox::Recipe,
         trail: &Trail,
     ) -> Reply<()> {
+        lock(&self.report).began = Some(Instant::now());
         let tell = |progress: Progress<'_>| {
             let log = &mut lock(&self.report).log;
             if log.len() < MAX_LOG_LINES && log.last().is_none_or(|it| it.1 != progress.step) {
@@ -206,10 +215,18 @@ impl Order {
         let (_hold, mut network) = (home.hold_images()?, fleet.settings.network.clone());
         network.observer = Some(trail.observer());
         fleet.room(&self.tenant)?;
-        crate::admission::check_room()?;
+        crate::capacity::check_room()?;
         // A step's failure is the tenant's, and not one for the service's log.
         let failed = |error: keiki_sandbox::Error| Refusal::bad(with_causes(&error));
-        let (foundation, shared_bytes) = plan.foundation(&self.tenant, fleet, &build)?;
+        let ((foundation, free), tenant) = (
+            plan.foundation(&self.tenant, fleet, &build)?,
+            self.tenant.clone(),
+        );
+        let foundation = foundation.charged_to(Arc::new(Account {
+            fleet: fleet.clone(),
+            tenant,
+            free,
+        }));
         let mut cache = if plan.is_forced() {
             Cache::Refresh
         } else {
@@ -222,8 +239,7 @@ impl Order {
                     .map_err(failed)?;
             let warm = template.warm(&template.machine(), &build).map_err(failed)?;
             drop(warm);
-            let bytes = template.image_bytes()?.saturating_sub(shared_bytes);
-            fleet.add_template(&template, TemplateRecord { id, tenant, bytes })?;
+            fleet.add_template(&template, TemplateRecord { id, tenant })?;
             cache = Cache::Use;
         }
         Ok(())

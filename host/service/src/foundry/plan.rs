@@ -1,10 +1,13 @@
 //! A template as E2B's SDKs describe one, and its recipe.
 
+use std::path::PathBuf;
+
 use keiki_sandbox::oci::Reference;
 use keiki_sandbox::recipe::{Base, Directive, Ready, Start};
 use keiki_sandbox::{Build, Cache, Foundation, Recipe, Template};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::Order;
 use crate::error::{Refusal, Reply, with_causes};
@@ -19,13 +22,11 @@ const STAND_INS: [(&str, &str); 2] = [
 const USER: &str = "user";
 const ADD_USER: &str = "id user >/dev/null 2>&1 || useradd -m -s /bin/bash user || adduser -D user";
 
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Plan {
     from_image: Option<String>,
     from_template: Option<String>,
-    /// A login, which must not reach the audit log.
-    #[serde(skip_serializing)]
     from_image_registry: Option<IgnoredAny>,
     force: Option<bool>,
     steps: Vec<Step>,
@@ -33,7 +34,7 @@ pub(crate) struct Plan {
     ready_cmd: Option<String>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Step {
     r#type: String,
@@ -49,6 +50,23 @@ enum Origin<'a> {
 }
 
 impl Plan {
+    /// Of variables it has only the names, as the record of a command has.
+    pub(super) fn for_the_record(&self) -> Value {
+        let step = |it: &Step| {
+            let args = it
+                .args
+                .iter()
+                .step_by(if it.r#type == "ENV" { 2 } else { 1 });
+            json!([it.r#type, Vec::from_iter(args)])
+        };
+        json!({
+            "from": self.from_template.as_ref().or(self.from_image.as_ref()),
+            "steps": Value::from_iter(self.steps.iter().map(step)),
+            "start": self.start_cmd,
+            "ready": self.ready_cmd,
+        })
+    }
+
     pub(super) fn is_forced(&self) -> bool {
         self.force == Some(true) || self.steps.iter().any(|it| it.force == Some(true))
     }
@@ -62,18 +80,18 @@ impl Plan {
         Ok(recipe)
     }
 
-    /// With the size of what the tenant shares with others.
+    /// With the files that the tenant need not pay for.
     pub(super) fn foundation(
         &self,
         tenant: &str,
         fleet: &Fleet,
         build: &Build<'_>,
-    ) -> Reply<(Foundation, u64)> {
+    ) -> Reply<(Foundation, Vec<PathBuf>)> {
         let home = &fleet.settings.home;
         match self.origin(&fleet.settings.registries)? {
             Origin::Template(name) => {
                 let template = Template::open(home, &fleet.locate(tenant, name)?)?;
-                Ok((Foundation::of(&template)?, template.image_bytes()?))
+                Ok((Foundation::of(&template)?, template.files()?))
             }
             Origin::Image(reference) => {
                 let cache = if self.force == Some(true) {
@@ -83,7 +101,10 @@ impl Plan {
                 };
                 let fetched =
                     Foundation::fetch_image(home, &format!("docker://{reference}"), cache, build);
-                Ok((fetched.map_err(|why| Refusal::bad(with_causes(&why)))?, 0))
+                Ok((
+                    fetched.map_err(|why| Refusal::bad(with_causes(&why)))?,
+                    Vec::new(),
+                ))
             }
         }
     }

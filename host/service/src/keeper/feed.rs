@@ -99,8 +99,9 @@ impl Feed {
         Ok(piece)
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.pieces.is_empty()
+    /// Whether [`next`](Self::next) would wait.
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.pieces.is_empty() && !self.pieces.is_closed()
     }
 }
 

@@ -58,6 +58,7 @@ impl Handle {
             contexts: Default::default(),
             trail,
             is_done: false,
+            is_paused: false,
             jobs: Default::default(),
             bell,
         };

@@ -20,6 +20,11 @@ use crate::telemetry::{Parent, Span};
 /// The jobs of one sandbox, and the readers and waiting writers of one job.
 const MAX_JOBS: usize = 1024;
 const MAX_CLIENTS: usize = 64;
+/// Of one sandbox: its commands as they are kept, and the input that its jobs have yet to take.
+const MAX_KEPT_BYTES: usize = 8 << 20;
+const MAX_QUEUED_BYTES: usize = 32 << 20;
+/// Of what the audit log has whole.
+const MAX_NAMES_BYTES: usize = 32 << 10;
 
 /// A command as its client described it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -53,6 +58,23 @@ pub(crate) enum Role {
     File,
 }
 
+impl Role {
+    fn bytes(&self) -> usize {
+        let Self::Process(Process { config, tag, .. }) = self else {
+            return 0;
+        };
+        let variables = config.envs.iter().flat_map(|(name, value)| [name, value]);
+        let texts = config
+            .args
+            .iter()
+            .chain(variables)
+            .chain([&config.cmd])
+            .chain(&config.cwd)
+            .chain(tag);
+        texts.map(|it| it.len() + size_of::<String>()).sum()
+    }
+}
+
 pub(super) struct Tracked {
     pub(super) role: Role,
     /// Its id in the audit log, unless it only looks.
@@ -81,14 +103,23 @@ impl Tracked {
         }
     }
 
-    /// Without an `outcome`, its sandbox has stopped first.
-    pub(super) fn record_end(&mut self, outcome: Option<&Outcome>, trail: &Trail) {
-        self.span.take().into_iter().for_each(|it| it.end(outcome));
+    /// With its outcome, or else with what has become of its sandbox.
+    pub(super) fn record_end(&mut self, end: Result<&Outcome, &str>, trail: &Trail) {
+        let (outcome, reason) = (
+            end.ok(),
+            end.map_or_else(|it| json!(it), |it| json!(it.reason)),
+        );
+        self.span.take().into_iter().for_each(|it| {
+            it.end(
+                outcome.map(|it| it.status),
+                reason.as_str().unwrap_or_default(),
+            )
+        });
         let [stdin, stdout, stderr, results] = &self.digests;
         if let Some(run) = &self.run {
             let details = json!({
                 "status": outcome.map(|it| it.status),
-                "reason": outcome.map_or(json!("stopped"), |it| json!(it.reason)),
+                "reason": reason,
                 "stdin": stdin, "stdout": stdout, "stderr": stderr, "results": results,
             });
             trail.note(run, "exit", &details);
@@ -99,6 +130,19 @@ impl Tracked {
 impl Keeper {
     pub(crate) fn start(&mut self, job: &Job, role: Role, parent: &Parent) -> Reply<Feed> {
         self.check_room()?;
+        let kept: usize = self.jobs.values().map(|it| it.role.bytes()).sum();
+        let names: usize = job.env.iter().map(|it| it.0.len()).sum();
+        if names + job.user.as_ref().map_or(0, String::len) > MAX_NAMES_BYTES {
+            return Err(Refusal::bad(format_args!(
+                "env: the names, with the user's, have over {} KiB",
+                MAX_NAMES_BYTES >> 10
+            )));
+        } else if kept + role.bytes() > MAX_KEPT_BYTES {
+            return Err(Refusal::too_many(format_args!(
+                "a sandbox's running commands have at most {} MiB of text",
+                MAX_KEPT_BYTES >> 20
+            )));
+        }
         let mut details = json!({
             "trace": parent.trace_id(),
             "user": job.user,
@@ -118,15 +162,14 @@ impl Keeper {
             .as_object_mut()
             .map(|it| it.insert(field.into(), json!(Excerpt::of(&text))));
         let run = self.trail.begin(kind, &details)?;
-        let id = self.sandbox.start(job)?;
         let span = self.trail.span(kind, &run, parent);
-        self.jobs.insert(
-            id,
-            Tracked {
-                span,
-                ..Tracked::new(role, Some(run))
-            },
-        );
+        let mut tracked = Tracked {
+            span,
+            ..Tracked::new(role, Some(run))
+        };
+        let id = (self.sandbox.start(job))
+            .inspect_err(|_| tracked.record_end(Err("refused"), &self.trail))?;
+        self.jobs.insert(id, tracked);
         self.follow(id)
     }
 
@@ -166,6 +209,17 @@ impl Keeper {
     /// Queues input, or its end. The answer comes when the guest has room for it, or fails if the
     /// job ends first.
     pub(crate) fn give(&mut self, id: JobId, bytes: Option<Bytes>) -> Reply<oneshot::Receiver<()>> {
+        let queued = self
+            .jobs
+            .values()
+            .flat_map(|it| &it.input)
+            .flat_map(|it| &it.0);
+        if queued.chain(&bytes).map(Bytes::len).sum::<usize>() > MAX_QUEUED_BYTES {
+            return Err(Refusal::too_many(format_args!(
+                "a sandbox has at most {} MiB of input unread",
+                MAX_QUEUED_BYTES >> 20
+            )));
+        }
         let (post, sent) = oneshot::channel();
         self.client_of(id, |it| it.input.len())?
             .input
@@ -258,7 +312,7 @@ impl Keeper {
                 if let Some(piece) = denied.filter(|it| !it.is_empty()).map(Piece::Denied) {
                     job.feeders.iter().for_each(|it| it.push(&piece));
                 }
-                job.record_end(Some(outcome), &self.trail);
+                job.record_end(Ok(outcome), &self.trail);
             }
             _ => {}
         }

@@ -32,6 +32,8 @@ pub(crate) struct Keeper {
     pub(crate) trail: Trail,
     /// Set by the work after which the sandbox is to end.
     pub(crate) is_done: bool,
+    /// Whether its jobs will then go on in a later keeper.
+    pub(crate) is_paused: bool,
     jobs: BTreeMap<JobId, Tracked>,
     bell: Bell,
 }
@@ -64,9 +66,10 @@ impl Keeper {
         if let Err(error) = self.serve(orders) {
             tracing::warn!(sandbox = self.trail.sandbox(), %error, "a sandbox has died");
         }
+        let reason = if self.is_paused { "paused" } else { "stopped" };
         std::mem::take(&mut self.jobs)
             .into_values()
-            .for_each(|mut job| job.record_end(None, &self.trail));
+            .for_each(|mut job| job.record_end(Err(reason), &self.trail));
     }
 
     fn serve(&mut self, orders: &Receiver<Order>) -> keiki_sandbox::Result<()> {

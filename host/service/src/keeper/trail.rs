@@ -1,12 +1,13 @@
 //! One sandbox's part of the audit log and of the traces.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use keiki_audit::{Log, Scope};
 use keiki_sandbox::egress::{Event, Observer};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::fleet::lock;
 use crate::telemetry::{Parent, Span, Tracing};
 use crate::{Result, token};
 
@@ -17,20 +18,40 @@ pub(crate) struct Books {
 }
 
 #[derive(Clone)]
-pub(crate) struct Trail(Arc<(Arc<Books>, String, String)>);
+pub(crate) struct Trail(Arc<Shared>);
+
+struct Shared {
+    books: Arc<Books>,
+    tenant: String,
+    sandbox: String,
+    /// The command or the cell that was started last, to which connections are put down.
+    latest_run: Mutex<String>,
+}
 
 impl Trail {
     pub(crate) fn new(books: &Arc<Books>, tenant: &str, sandbox: &str) -> Self {
-        Self(Arc::new((books.clone(), tenant.into(), sandbox.into())))
+        Self(Arc::new(Shared {
+            books: books.clone(),
+            tenant: tenant.into(),
+            sandbox: sandbox.into(),
+            latest_run: Mutex::default(),
+        }))
+    }
+
+    pub(crate) fn tenant(&self) -> &str {
+        &self.0.tenant
     }
 
     pub(crate) fn sandbox(&self) -> &str {
-        &self.0.2
+        &self.0.sandbox
     }
 
     /// Records what is about to be done, and returns its run's id. On failure it must not be done.
     pub(crate) fn begin(&self, kind: &str, details: &impl Serialize) -> Result<String> {
         let run = token::random::<8>()?;
+        if kind != "file" {
+            lock(&self.0.latest_run).clone_from(&run);
+        }
         self.write(&run, kind, details).map(|()| run)
     }
 
@@ -53,7 +74,12 @@ impl Trail {
     }
 
     pub(crate) fn span(&self, kind: &'static str, run: &str, parent: &Parent) -> Option<Span> {
-        let (books, tenant, sandbox) = &*self.0;
+        let Shared {
+            books,
+            tenant,
+            sandbox,
+            ..
+        } = &*self.0;
         Some(books.tracing.as_ref()?.start(
             kind,
             Scope {
@@ -74,12 +100,18 @@ impl Trail {
             }
             let mut event = Event::clone(event);
             event.sandbox = sandbox;
-            trail.note("", "network", &event);
+            let run = lock(&trail.0.latest_run).clone();
+            trail.note(&run, "network", &event);
         })
     }
 
     fn write(&self, run: &str, kind: &str, details: &impl Serialize) -> Result<()> {
-        let (books, tenant, sandbox) = &*self.0;
+        let Shared {
+            books,
+            tenant,
+            sandbox,
+            ..
+        } = &*self.0;
         Ok(books.log.append(
             Scope {
                 tenant,

@@ -60,9 +60,21 @@ async fn store(
     run: &str,
     name: &str,
 ) -> Reply<Artifact> {
-    let artifact = fleet.change(|_| Ok(draft.keep()?)).await?;
-    trail.note(run, "artifact", &json!({"path": name, "digest": artifact}));
+    let artifact = fleet
+        .lane(trail.tenant())
+        .change(|_| Ok(draft.keep()?))
+        .await?;
+    trail.note(
+        run,
+        "artifact",
+        &json!({"action": "kept", "path": name, "digest": artifact}),
+    );
     Ok(artifact)
+}
+
+fn note(fleet: &Fleet, tenant: &str, action: &str, hash: &str) {
+    let details = json!({"action": action, "digest": {"sha256": hash}});
+    Trail::new(&fleet.books, tenant, "").note("", "artifact", &details);
 }
 
 pub(super) async fn keep(
@@ -133,6 +145,7 @@ pub(super) async fn keep_file(
     Own(slot): Own,
     Payload(asked): Payload<FileToKeep>,
 ) -> Reply<(StatusCode, Json<Kept>)> {
+    fleet.wake(&slot).await?;
     running(&slot)?;
     Ok((
         StatusCode::CREATED,
@@ -172,7 +185,7 @@ pub(super) async fn list_artifacts(
     Tenant(tenant): Tenant,
     query: Query,
 ) -> Reply<Json<Vec<Artifact>>> {
-    let listing = fleet.change(move |it| {
+    let listing = fleet.lane(&tenant).change(move |it| {
         let (mut page, after) = (BinaryHeap::new(), query.get("after").unwrap_or_default());
         for artifact in it.artifacts.list(&tenant).filter(|it| *it.sha256 > *after) {
             page.push(artifact);
@@ -197,6 +210,7 @@ pub(super) async fn download(
     Path(hash): Path<String>,
 ) -> Reply<Response> {
     let file = fleet.artifacts.read(&tenant, &hash)?;
+    note(&fleet, &tenant, "fetched", &hash);
     let length = [(CONTENT_LENGTH, file.metadata()?.len().to_string())];
     let response = streamed("application/octet-stream", |out| async move {
         let mut file = tokio::fs::File::from_std(file);
@@ -223,7 +237,12 @@ pub(super) async fn remove_artifact(
     Path(hash): Path<String>,
 ) -> Reply<StatusCode> {
     fleet
-        .change(move |it| it.artifacts.remove(&tenant, &hash))
+        .lane(&tenant)
+        .change(move |it| {
+            it.artifacts
+                .remove(&tenant, &hash)
+                .map(|()| note(it, &tenant, "removed", &hash))
+        })
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }

@@ -65,7 +65,7 @@ pub(super) async fn query_audit(
     let (mut after, filter) = (
         text("after"),
         Filter {
-            tenant: Some(tenant),
+            tenant: Some(tenant.clone()),
             sandbox: text("sandbox"),
             run: text("run"),
             kind: text("kind"),
@@ -79,7 +79,7 @@ pub(super) async fn query_audit(
         )));
     };
     let turn = READERS.acquire().await.map_err(Refusal::busy)?;
-    let reading = fleet.change(move |it| {
+    let reading = fleet.lane(&tenant).change(move |it| {
         let (_turn, mut page, mut bytes, mut last) = (turn, AuditPage::default(), 0, None);
         for record in
             keiki_audit::read(&it.settings.home.audit(), filter).map_err(std::io::Error::other)?

@@ -22,7 +22,7 @@ use crate::error::{Failure, Refusal, Reply};
 use crate::fleet::{Fleet, Slot, Workspace};
 use crate::keeper::{Gathered, Role};
 use crate::record::Wish;
-use crate::request::{Payload, Tenant};
+use crate::request::{MAX_BODY_BYTES, Payload, Tenant};
 use crate::telemetry::Parent;
 use crate::visit::Visit;
 
@@ -126,7 +126,7 @@ impl Transient {
     ) -> Reply<Self> {
         let (tenant, own) = (tenant.to_owned(), fleet.clone());
         wish.is_transient = true;
-        let creating = fleet.labour(move |it| {
+        let creating = fleet.lane(&tenant).labour(move |it| {
             let slot = it.create(&tenant, wish, Some(workspace), lifetime)?;
             Ok(Self { fleet: own, slot })
         });
@@ -137,7 +137,11 @@ impl Transient {
     pub(super) async fn end(self) {
         let slot = self.slot.clone();
         // It may have ended already, and what has failed is in the log.
-        let _ = self.fleet.change(move |it| it.kill(&slot)).await;
+        let _ = self
+            .fleet
+            .lane(slot.trail.tenant())
+            .change(move |it| it.kill(&slot))
+            .await;
     }
 }
 
@@ -162,7 +166,7 @@ pub(super) async fn run(
     State(fleet): Service,
     Tenant(tenant): Tenant,
     headers: HeaderMap,
-    Payload(asked): Payload<Run>,
+    Payload(asked): Payload<Run, MAX_BODY_BYTES>,
 ) -> Reply<Json<Ran>> {
     let (began, timeout) = (Instant::now(), fleet.lifetime(asked.timeout));
     let program = match (asked.code, asked.command) {

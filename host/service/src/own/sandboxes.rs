@@ -15,6 +15,7 @@ use utoipa::ToSchema;
 
 use super::Service;
 use super::workspace::{Source, prepare};
+use crate::access::Access;
 use crate::artifacts::Artifact;
 use crate::error::{Failure, Refusal, Reply, with_causes};
 use crate::fleet::{Fleet, Slot, running};
@@ -98,6 +99,10 @@ pub(super) fn wish(
             .or(fleet.settings.templates.first().cloned())
             .unwrap_or_default(),
         has_internet: true,
+        access: Access {
+            allow_public_traffic: Some(false),
+            ..Access::default()
+        },
         env,
         secrets,
         ..Wish::default()
@@ -122,6 +127,7 @@ pub(super) async fn create(
     (wish.metadata, wish.auto_pause) = (asked.metadata, asked.auto_pause);
     let workspace = prepare(&fleet, &tenant, asked.workspace, asked.read_only).await?;
     let slot = fleet
+        .lane(&tenant)
         .labour(move |it| it.create(&tenant, wish, Some(workspace), lifetime))
         .await?;
     let record = slot.record();
@@ -158,7 +164,8 @@ pub(super) async fn take_patch(
     options: PatchOptions,
     run: String,
 ) -> Reply<Patch> {
-    let taking = fleet.labour(move |fleet| {
+    fleet.wake(&slot).await?;
+    let taking = fleet.lane(slot.trail.tenant()).labour(move |fleet| {
         let tenant = slot.record().tenant.clone();
         let mut output = BufWriter::new(fleet.draft(&tenant)?);
         let (changes, output) = running(&slot)?.call_blocking(move |it| {
@@ -199,7 +206,9 @@ pub(super) async fn roll_back(
     Own(slot): Own,
     Payload(asked): Payload<Rollback>,
 ) -> Reply<StatusCode> {
+    fleet.wake(&slot).await?;
     fleet
+        .lane(slot.trail.tenant())
         .labour(move |it| it.roll_back(&slot, &asked.snapshot))
         .await
         .map(|()| StatusCode::NO_CONTENT)

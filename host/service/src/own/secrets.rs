@@ -21,7 +21,10 @@ pub(super) async fn list_secrets(
     State(fleet): Service,
     Tenant(tenant): Tenant,
 ) -> Reply<Json<BTreeMap<String, Vec<String>>>> {
-    let all = fleet.change(move |it| Ok(it.vault.of(&tenant)?)).await?;
+    let all = fleet
+        .lane(&tenant)
+        .change(move |it| Ok(it.vault.of(&tenant)?))
+        .await?;
     Ok(Json(
         all.into_iter().map(|(name, it)| (name, it.hosts)).collect(),
     ))
@@ -41,6 +44,7 @@ pub(super) async fn set_secret(
     Payload(secret): Payload<Secret>,
 ) -> Reply<StatusCode> {
     fleet
+        .lane(&tenant)
         .change(move |it| it.set_secret(&tenant, &name, Some(secret)))
         .await
         .map(|()| StatusCode::NO_CONTENT)
@@ -58,6 +62,7 @@ pub(super) async fn remove_secret(
     Path(name): Path<String>,
 ) -> Reply<StatusCode> {
     fleet
+        .lane(&tenant)
         .change(move |it| it.set_secret(&tenant, &name, None))
         .await
         .map(|()| StatusCode::NO_CONTENT)

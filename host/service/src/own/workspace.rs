@@ -1,6 +1,5 @@
 //! Where a new sandbox's files come from.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,11 +8,11 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::run::Transient;
+use super::sandboxes::wish;
 use crate::artifacts::Draft;
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Workspace};
 use crate::keeper::{Piece, Role, explain};
-use crate::record::Wish;
 use crate::visit::Visit;
 
 const FETCH_TIME: Duration = Duration::from_mins(15);
@@ -63,17 +62,19 @@ pub(super) async fn prepare(
     match source {
         None => {}
         Some(Source::Directory(path)) => {
-            workspace.options.workspace = Some(beneath_a_root(fleet, tenant, &path)?)
+            workspace.options.workspace = Some(fleet.beneath_a_root(tenant, path.as_ref())?)
         }
         Some(Source::Archive(hash)) => {
-            let staging =
-                fleet.labour(move |it| it.stage(&owner, it.artifacts.read(&owner, &hash)?));
+            let staging = fleet
+                .lane(tenant)
+                .labour(move |it| it.stage(&owner, it.artifacts.read(&owner, &hash)?));
             workspace.staged = Some(staging.await?);
         }
         Some(Source::Git(commit)) => {
             let draft = fetch(fleet, tenant, commit).await?;
             workspace.staged = Some(
                 fleet
+                    .lane(tenant)
                     .labour(move |it| it.stage(&owner, draft.reopen()?))
                     .await?,
             );
@@ -88,43 +89,24 @@ pub(super) async fn prepare(
     Ok(workspace)
 }
 
-/// One answer for all that is out of reach, so that it tells nothing of the host's other files.
-fn beneath_a_root(fleet: &Fleet, tenant: &str, path: &str) -> Reply<PathBuf> {
-    let settings = &fleet.settings;
-    let (home, roots) = (settings.home.path().canonicalize()?, settings.roots.iter());
-    let roots =
-        Vec::from_iter(roots.filter(|it| it.tenant.as_ref().is_none_or(|own| own == tenant)));
-    let is_listed = |path: &Path| roots.iter().any(|it| path.starts_with(&it.path));
-    let is_plain = !path.split('/').any(|it| it == "..");
-    let real = (is_plain && path.starts_with('/')).then(|| Path::new(path).canonicalize().ok());
-    // The home has every tenant's data.
-    let is_fit = |it: &PathBuf| {
-        is_listed(it) && it.is_dir() && !it.starts_with(&home) && !home.starts_with(it)
-    };
-    real.flatten().filter(is_fit).ok_or_else(|| {
-        Refusal::forbidden(format_args!(
-            "workspace: {path:?} is no directory beneath the operator's --workspace-root, or overlaps keiki's home"
-        ))
-    })
-}
-
 /// Git runs in a sandbox of its own, since neither a server nor a repository can be trusted.
 async fn fetch(fleet: &Arc<Fleet>, tenant: &str, mut asked: Commit) -> Reply<Draft> {
     let mut workspace = Workspace::default();
     if asked.repository.starts_with('/') {
-        let directory = beneath_a_root(fleet, tenant, &asked.repository)?;
+        let directory = fleet.beneath_a_root(tenant, asked.repository.as_ref())?;
         workspace.options.mounts.push(Mount {
             directory,
             path: REPOSITORY.into(),
         });
         asked.repository = format!("file://{REPOSITORY}");
     }
-    let wish = Wish {
-        template: "python".into(),
-        has_internet: true,
-        secrets: Vec::from_iter(asked.secret.clone()),
-        ..Wish::default()
-    };
+    let mut wish = wish(
+        fleet,
+        Some("python".into()),
+        Default::default(),
+        Vec::from_iter(asked.secret.clone()),
+    );
+    wish.is_stock = true;
     let sandbox = Transient::create(
         fleet,
         tenant,
