@@ -5,6 +5,8 @@
 # make soak     5,000 sandboxes, while their processes are killed at random
 # make test-heavy  the tests that are too slow for every change: a browser in a sandbox
 # make test-hosts  sandboxes on an emulated Intel processor and on an older kernel
+# make test-cluster  the Helm chart, three nodes and two gateways on a real control plane
+# make image    the container image, as the OCI layout target/image
 # make fuzz     run each fuzz target, or only FUZZ_TARGET, for FUZZ_SECONDS (600)
 # make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
 
@@ -19,7 +21,7 @@ TESTED := KEIKI_TESTED_PROGRAM="$(BUILT)/keiki" KEIKI_LAUNCHER="$(BUILT)/keiki-l
 # Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-.PHONY: all programs demo test lint soak fuzz test-heavy test-hosts install install-apparmor
+.PHONY: all programs demo test lint soak fuzz test-heavy test-hosts test-cluster image install install-apparmor
 .NOTPARALLEL:
 
 all: programs
@@ -60,6 +62,12 @@ test-heavy: test-tools all
 test-hosts:
 	@scripts/prepare-host.sh hosts
 	cargo test --locked --test hosts -- --ignored
+
+test-cluster: image
+	@scripts/test-cluster.sh
+
+image: test-tools all
+	@scripts/image.sh
 
 # `sudo make install` installs what is built, and leaves no files of root's in the checkout.
 install: $(if $(SUDO_USER),,programs)

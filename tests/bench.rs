@@ -33,14 +33,14 @@ fn samples(output: &tempfile::TempDir) -> Value {
 fn every_suite_reports_its_measures() {
     let output = tempfile::tempdir().unwrap();
     let (status, table, stderr) = run(&mut bench(
-        "boot clone exec density fork egress service --runs 1 --concurrency 1 --clones 3 \
+        "boot clone exec density fork egress service gateway --runs 1 --concurrency 1 --clones 3 \
          --clients 3 --calls 6 --sandboxes 3 --stream 1M",
         &output,
     ));
     assert_eq!(status, Some(0), "{stderr}");
     let json = samples(&output);
     let summary = json["summary"].as_array().unwrap();
-    assert_eq!(summary.len(), 32, "{table}");
+    assert_eq!(summary.len(), 36, "{table}");
     for series in summary {
         assert!(
             table.contains(series["measure"].as_str().unwrap())

@@ -1,4 +1,4 @@
-//! `keiki serve` and `keiki mcp`, through the real SDKs. The clients run here, and the service on
+//! `keiki serve`, `gateway` and `mcp`, through the real SDKs. The clients run here, and the service on
 //! KVM or in an emulated host. `make test` installs the SDKs.
 
 #![expect(clippy::unwrap_used, reason = "this is how tests fail")]
@@ -97,21 +97,7 @@ impl Site {
             let collector = format!("http://{}", self.collector.local_addr().unwrap());
             command.env("OTEL_EXPORTER_OTLP_ENDPOINT", collector);
         }
-        let mut process = command
-            .stdin(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut lines = (BufReader::new(process.stderr.take().unwrap())
-            .lines()
-            .map_while(Result::ok))
-        .inspect(|it| eprintln!("{it}"));
-        let url = lines.find_map(|it| Some(it.strip_prefix("keiki: serving at ")?.to_owned()));
-        thread::spawn(move || lines.count());
-        Service {
-            process,
-            url: url.unwrap(),
-        }
+        Service::start(command)
     }
 
     /// Runs a client with the keys of two tenants.
@@ -121,8 +107,10 @@ impl Site {
                 .trim()
                 .to_owned()
         };
-        let (ours, theirs, mut command) =
-            (key("ours"), key("theirs"), self.client_of(program, args));
+        self.client_with(service, self.client_of(program, args), ["ours", "theirs"].map(key));
+    }
+
+    fn client_with(&self, service: &Service, mut command: Command, [ours, theirs]: [String; 2]) {
         command.envs(["E2B_API_URL", "E2B_SANDBOX_URL"].map(|it| (it, &service.url)));
         command.envs([
             ("E2B_API_KEY", &ours),
@@ -158,6 +146,15 @@ fn python() -> PathBuf {
 }
 
 impl Service {
+    fn start(mut command: Command) -> Self {
+        let mut process = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let lines = BufReader::new(process.stderr.take().unwrap()).lines();
+        let mut lines = lines.map_while(Result::ok).inspect(|it| eprintln!("{it}"));
+        let url = lines.find_map(|it| Some(it.strip_prefix("keiki: serving at ")?.to_owned()));
+        thread::spawn(move || lines.count());
+        Self { process, url: url.unwrap() }
+    }
+
     fn stop(mut self, signal: Signal) -> Option<i32> {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
         self.process.wait().unwrap().code()
@@ -220,6 +217,28 @@ fn sandboxes_are_found_by_name_under_a_wildcard_certificate() {
         "--tls-cert cert.pem --tls-key key.pem --domain keiki.test",
     );
     site.python(&site.serve(&format!("--template python {tls}")), "names");
+}
+
+#[test]
+fn a_gateway_makes_two_nodes_one_service() {
+    let (sites, directory) = ([Site::new(), Site::new()], tempfile::tempdir().unwrap());
+    let keys = [("ours", 1), ("theirs", 2)].map(|(tenant, number)| {
+        let key = format!("e2b_{number:040}");
+        std::fs::write(directory.path().join(tenant), &key).unwrap();
+        key
+    });
+    let shared = format!("--operator ours --keys {}", directory.path().display());
+    let mut gateway = sites[0].keiki(&format!("gateway --listen 127.0.0.1:0 {shared}"));
+    let _nodes = [0, 1].map(|it| {
+        let own = format!("--node n-{it} --template base --max-sandboxes 8");
+        let node = sites[it].serve(&format!("{own} {shared} {NETWORK}"));
+        gateway.arg(format!("--node=n-{it}={}", node.url.trim_start_matches("http://")));
+        node
+    });
+    let gateway = Service::start(gateway);
+    let client = sites[0].client_of(python(), &[UNITTEST, "fleet"]);
+    sites[0].client_with(&gateway, client, keys);
+    assert_eq!(gateway.stop(Signal::TERM), Some(0));
 }
 
 #[test]

@@ -53,6 +53,23 @@ pub fn get_or_build<E: From<Error>>(
     Ok(entry)
 }
 
+/// Fills `output` with the files of the entry `name` that was installed with this program, in
+/// `share/keiki` beside its `bin`. Returns whether there is one.
+///
+/// It is copied so that what refers to it outlasts an upgrade.
+pub fn copy_shipped(name: &str, output: &Path) -> Result<bool, Error> {
+    let program = std::env::current_exe().unwrap_or_default();
+    let shipped = (program.ancestors().nth(2)).map(|it| it.join("share/keiki").join(name));
+    let Some(shipped) = shipped.filter(|it| it.is_dir()) else {
+        return Ok(false);
+    };
+    for entry in fs::read_dir(&shipped).cannot("list", &shipped)? {
+        let entry = entry.cannot("list", &shipped)?;
+        fs::copy(entry.path(), output.join(entry.file_name())).cannot("copy", entry.path())?;
+    }
+    Ok(true)
+}
+
 /// Removes what killed builds left. Whatever cannot be removed only takes space.
 fn sweep(cache_dir: &Path) {
     for entry in fs::read_dir(cache_dir).into_iter().flatten().flatten() {

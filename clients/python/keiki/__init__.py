@@ -1,6 +1,6 @@
 """E2B's Sandbox, with what keiki adds: workspaces, patches, secrets, artifacts and audit."""
 
-from .client import Client, KeikiError
+from .client import Client, KeikiError, MissingNodes
 from .sandbox import Sandbox
 from .types import Archive, Artifact, Git, HostDirectory, Patch, Record, Run, Upload, Workspace
 
@@ -11,6 +11,7 @@ __all__ = [
     "Git",
     "HostDirectory",
     "KeikiError",
+    "MissingNodes",
     "Patch",
     "Record",
     "Run",

@@ -6,6 +6,7 @@ import os
 import tarfile
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import IO, Any, cast
@@ -25,6 +26,10 @@ class KeikiError(SandboxException):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status}: {message}")
         self.status = status
+
+
+class MissingNodes(UserWarning):
+    """Some nodes behind a gateway did not answer, so a list or a removal is not whole."""
 
 
 class Client:
@@ -177,6 +182,8 @@ def segment(text: str) -> str:
 
 
 def _checked(answer: httpx.Response) -> httpx.Response:
+    if nodes := answer.headers.get("keiki-missing-nodes"):
+        warnings.warn(f"the answer lacks these nodes: {nodes}", MissingNodes, stacklevel=4)
     if answer.is_success:
         return answer
     answer.read()

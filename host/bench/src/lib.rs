@@ -12,6 +12,7 @@ mod egress;
 mod error;
 mod fork;
 mod fs;
+mod gateway;
 mod host;
 mod latency;
 mod load;
@@ -54,6 +55,7 @@ pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
             Suite::Fs => fs::measure(&field)?,
             Suite::Egress => egress::measure(&field)?,
             Suite::Service => service::measure(&field)?,
+            Suite::Gateway => gateway::measure(&field)?,
             Suite::Api => api::measure(&field)?,
             Suite::Block => block::measure(&field)?,
             Suite::Network => network::measure(&field)?,

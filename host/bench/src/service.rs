@@ -1,20 +1,20 @@
 //! `keiki serve` from a client's side: its first result, many clients, and its own memory.
 
-use std::io::{self, BufRead, BufReader, Read};
-use std::process::{Child, Command, Stdio};
+use std::io::{self, Read};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{fs, thread};
+use std::thread;
+use std::time::Duration;
 
 use keiki_client::{Client, Event, Remote};
 use keiki_sandbox::{Options, Program};
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
 
-use crate::contenders::{Field, KEIKI, new_directory};
+use crate::contenders::service::{Server, Service, create};
+use crate::contenders::{Field, KEIKI};
 use crate::error::Context;
 use crate::latency::{self, POOL_SIZE, SETTLE_TIME};
-use crate::sample::{Measure, Sample, now};
-use crate::{Error, Result, Settings, host};
+use crate::sample::{Mark, Measure, Sample, now};
+use crate::{Error, Result, host};
 
 const FIRST: Measure = Measure::time("create and first cell, over HTTP");
 const IN_PROCESS: Measure = Measure::time("the same, through the library");
@@ -30,8 +30,6 @@ const STREAMING: Measure = Measure {
     name: "service's peak memory, while streaming",
     unit: "MiB",
 };
-/// No sandbox may end by itself.
-const LIFETIME_SECONDS: u32 = 86_400;
 
 /// The sizes of the service suite.
 #[derive(Clone, Copy, Debug)]
@@ -46,52 +44,56 @@ pub struct ServiceSettings {
     pub stream_bytes: u64,
 }
 
-/// It has a home of its own, with the usual one's templates.
-struct Service {
-    process: Child,
-    url: String,
-    key: String,
-    _home: TempDir,
-}
-
 pub(crate) fn measure(field: &Field<'_>) -> Result<Vec<Sample>> {
-    let mut samples = first_cells(field, &Service::start(field.settings)?)?;
+    let mut samples = first_cells(field, &Service::start(field.settings)?.server)?;
     samples.extend(latency::claims(field, IN_PROCESS, &Options::default())?);
     // What one measure leaves in the service's heap must not count in the next.
     for part in [many_clients, many_sandboxes, streams] {
-        samples.push(part(field, &Service::start(field.settings)?)?);
+        samples.push(part(field, &Service::start(field.settings)?.server)?);
     }
     Ok(samples)
 }
 
-fn first_cells(field: &Field<'_>, service: &Service) -> Result<Vec<Sample>> {
-    let (client, workload) = (service.client()?, field.settings.workload());
-    let Program::Code(code) = &workload.job.program else {
-        return Err(keiki_sandbox::Error::Invalid(
-            "the service suite runs code, and no command".into(),
-        )
-        .into());
-    };
-    let full = format!("\"}} {POOL_SIZE}\n");
+fn first_cells(field: &Field<'_>, service: &Server) -> Result<Vec<Sample>> {
+    let client = service.client()?;
     field.rounds(FIRST, field.settings.runs, |index| {
-        while !client.metrics()?.ends_with(&full) {
-            field.build.check()?;
-            thread::sleep(SETTLE_TIME);
-        }
-        thread::sleep(SETTLE_TIME);
-        let began = now();
-        let sandbox = create(&client, field.settings)?;
-        let created = ("start", now());
-        let answer = sandbox.run_code(code)?;
-        let marks = [created, ("guest", now())];
-        workload.check_text(KEIKI, 0, &answer, &[])?;
-        sandbox.kill()?;
+        let (began, marks) = first_cell(field, &client, &client)?;
         Ok(vec![Sample::timed(FIRST, KEIKI, index, began, &marks)])
     })
 }
 
+/// Waits for the pool of `node` to be full. Then it times a sandbox of the `client`'s.
+pub(crate) fn first_cell(
+    field: &Field<'_>,
+    node: &Client,
+    client: &Client,
+) -> Result<(Duration, [Mark; 2])> {
+    while !node.metrics()?.ends_with(&format!("\"}} {POOL_SIZE}\n")) {
+        field.build.check()?;
+        thread::sleep(SETTLE_TIME);
+    }
+    thread::sleep(SETTLE_TIME);
+    let began = now();
+    let sandbox = create(client, field.settings)?;
+    let marks = [("start", now()), cell(field, &sandbox)?];
+    sandbox.kill()?;
+    Ok((began, marks))
+}
+
+/// Runs the workload, and checks its answer after noting the time.
+pub(crate) fn cell(field: &Field<'_>, sandbox: &Remote) -> Result<Mark> {
+    let workload = field.settings.workload();
+    let Program::Code(code) = &workload.job.program else {
+        return Err(
+            keiki_sandbox::Error::Invalid("this suite runs code, and no command".into()).into(),
+        );
+    };
+    let (answer, mark) = (sandbox.run_code(code)?, ("guest", now()));
+    workload.check_text(KEIKI, 0, &answer, &[]).map(|()| mark)
+}
+
 /// Each run has a number, which must come back as its own and in a sandbox that no other has had.
-fn many_clients(field: &Field<'_>, service: &Service) -> Result<Sample> {
+fn many_clients(field: &Field<'_>, service: &Server) -> Result<Sample> {
     let ServiceSettings { clients, calls, .. } = field.settings.service;
     let (began, next, step) = (
         now(),
@@ -137,7 +139,7 @@ fn many_clients(field: &Field<'_>, service: &Service) -> Result<Sample> {
     ))
 }
 
-fn many_sandboxes(field: &Field<'_>, service: &Service) -> Result<Sample> {
+fn many_sandboxes(field: &Field<'_>, service: &Server) -> Result<Sample> {
     let (client, count) = (service.client()?, field.settings.service.sandboxes);
     for index in 0..count {
         field.build.check()?;
@@ -151,7 +153,7 @@ fn many_sandboxes(field: &Field<'_>, service: &Service) -> Result<Sample> {
             &index.to_string(),
         )?;
     }
-    expect(&client.list("/sandboxes")?.len(), &count)?;
+    expect(&client.list("/sandboxes")?.items.len(), &count)?;
     Ok(Sample::new(
         HOLDING,
         KEIKI,
@@ -160,7 +162,7 @@ fn many_sandboxes(field: &Field<'_>, service: &Service) -> Result<Sample> {
     ))
 }
 
-fn streams(field: &Field<'_>, service: &Service) -> Result<Sample> {
+fn streams(field: &Field<'_>, service: &Server) -> Result<Sample> {
     const PATH: &str = "/workspace/large";
     let (sandbox, bytes) = (
         create(&service.client()?, field.settings)?,
@@ -190,13 +192,6 @@ fn streams(field: &Field<'_>, service: &Service) -> Result<Sample> {
     ))
 }
 
-/// As E2B's SDKs do.
-fn create(client: &Client, settings: &Settings) -> Result<Remote> {
-    let request: Value =
-        json!({"templateID": settings.template.name(), "timeout": LIFETIME_SECONDS});
-    Ok(client.described(&client.call("POST", "/v2/sandboxes", &request)?)?)
-}
-
 fn expect<T: PartialEq + std::fmt::Debug>(got: &T, expected: &T) -> Result<()> {
     match got == expected {
         true => Ok(()),
@@ -205,82 +200,5 @@ fn expect<T: PartialEq + std::fmt::Debug>(got: &T, expected: &T) -> Result<()> {
             got: format!("{got:?}"),
             expected: format!("{expected:?}"),
         }),
-    }
-}
-
-impl Service {
-    fn start(settings: &Settings) -> Result<Self> {
-        let (home, usual) = (new_directory()?, settings.home.path());
-        for name in ["cache", "templates", "warm"] {
-            let linked = fs::create_dir_all(usual.join(name)).and_then(|()| {
-                std::os::unix::fs::symlink(usual.join(name), home.path().join(name))
-            });
-            linked.cannot("make a home for the service")?;
-        }
-        let keiki = |args: &[&str]| {
-            let mut command = Command::new(&settings.keiki);
-            command
-                .args(args)
-                .env("KEIKI_HOME", home.path())
-                .stdin(Stdio::null());
-            command
-        };
-        let key = keiki(&["key", "create", "default"])
-            .output()
-            .cannot("make a key")?
-            .stdout;
-        let mut command = keiki(&[
-            "serve",
-            "--listen",
-            "127.0.0.1:0",
-            "--template",
-            settings.template.name(),
-        ]);
-        command.args([
-            "--pool",
-            &POOL_SIZE.to_string(),
-            "--max-sandboxes=1000000",
-            "--max-memory=1000T",
-            "--max-rate=1000000",
-        ]);
-        let mut service = Self {
-            process: command
-                .stderr(Stdio::piped())
-                .spawn()
-                .cannot("start the service")?,
-            url: String::new(),
-            key: String::from_utf8_lossy(&key).into(),
-            _home: home,
-        };
-        let log = service
-            .process
-            .stderr
-            .take()
-            .into_iter()
-            .flat_map(|it| BufReader::new(it).lines());
-        let (mut lines, mut last) = (log.map_while(io::Result::ok), String::new());
-        while let Some(line) = lines.next() {
-            if let Some(url) = line.strip_prefix("keiki: serving at ") {
-                service.url = url.into();
-                thread::spawn(move || lines.count());
-                return Ok(service);
-            }
-            last = line;
-        }
-        Err(Error::Peer {
-            monitor: "keiki serve",
-            problem: format!("did not start: {last}"),
-        })
-    }
-
-    fn client(&self) -> Result<Client> {
-        Ok(Client::new(&self.url, &self.key)?)
-    }
-}
-
-impl Drop for Service {
-    /// SIGTERM would have it save every sandbox.
-    fn drop(&mut self) {
-        let _ = self.process.kill().and_then(|()| self.process.wait());
     }
 }

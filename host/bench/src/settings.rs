@@ -27,6 +27,8 @@ pub enum Suite {
     Egress,
     /// `keiki serve`: its first result over HTTP, many clients, and its own memory.
     Service,
+    /// What `keiki gateway` adds to a call.
+    Gateway,
     /// Boot, snapshot load and the monitor's own memory, through Firecracker's API.
     Api,
     /// A drive's throughput, through that API.
@@ -55,12 +57,13 @@ impl FromStr for Suite {
             "fs" => Self::Fs,
             "egress" => Self::Egress,
             "service" => Self::Service,
+            "gateway" => Self::Gateway,
             "api" => Self::Api,
             "block" => Self::Block,
             "network" => Self::Network,
             _ => {
                 return Err(
-                    "expected boot, clone, exec, density, fork, fs, egress, service, api, block or network",
+                    "expected boot, clone, exec, density, fork, fs, egress, service, gateway, api, block or network",
                 );
             }
         })

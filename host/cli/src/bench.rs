@@ -33,7 +33,7 @@ enum Switch {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// For sandboxes: boot, clone, exec, density, fork, fs, egress, service. For keiki-vmm: api, block, network
+    /// For sandboxes: boot, clone, exec, density, fork, fs, egress, service, gateway. For keiki-vmm: api, block, network
     #[arg(required = true, value_name = "SUITE")]
     suites: Vec<Suite>,
     /// Where to write samples.json, samples.csv and report.html

@@ -4,7 +4,9 @@ mod audit;
 mod bench;
 mod carried;
 mod doctor;
+mod door;
 mod file;
+mod gateway;
 mod host;
 mod mcp;
 mod network;
@@ -66,6 +68,8 @@ enum Command {
     Process(process::Command),
     /// Serve sandboxes over HTTP, to E2B's SDKs
     Serve(Box<serve::Args>),
+    /// Serve the sandboxes of many services at one address
+    Gateway(Box<gateway::Args>),
     /// Make and use the sandboxes of a service
     Sandbox(Box<sandbox::Args>),
     /// Serve one sandbox as tools to an MCP client, on standard input and output
@@ -105,6 +109,7 @@ fn main() -> ExitCode {
         Command::File(command) => file::main(&command, cli.host, &signals),
         Command::Process(command) => process::main(&command, cli.host, &signals),
         Command::Serve(args) => serve::main(&args, cli.host, &signals),
+        Command::Gateway(args) => gateway::main(&args, &signals),
         Command::Sandbox(args) => sandbox::main(&args, &signals),
         Command::Mcp(args) => mcp::main(&args, cli.host, &signals),
         Command::Key(command) => serve::key(&command),

@@ -1,7 +1,7 @@
 //! `keiki serve` and `keiki key`.
 
 use std::io::{self, Write};
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,42 +9,37 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use keiki_emulator::{Choice, Errand, Placement, run_errand};
-use keiki_sandbox::{Home, Network, Template};
-use keiki_service::{Keys, Quotas, Root, Settings};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use keiki_sandbox::recipe::Base;
+use keiki_sandbox::{Home, Network, Recipe, Template};
+use keiki_service::{Keys, NodeName, Quotas, Root, Settings};
 
 use crate::carried::Files;
+use crate::door::{self, FIRST_TENANT};
 use crate::host::{self, Emulation, Needs};
 use crate::signals::Signals;
 use crate::{network, notice, progress, units};
 
 /// Set for the keiki in the emulated host, whose port the one outside has bound.
 const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
-const FIRST_TENANT: &str = "default";
 const EMULATED_MEMORY_BYTES: u64 = 8 << 30;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The address and the port to listen on
-    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7483")]
-    listen: SocketAddr,
-    /// Serve TLS with this chain of certificates, as PEM
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-    /// And this key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    door: door::Args,
     /// Tell clients that sandboxes are at PORT-ID.NAME
     #[arg(long, value_name = "NAME")]
     domain: Option<String>,
-    /// Build these templates if need be, and keep them warm; the first is the default
+    /// Keep these templates warm, after building a stock one or pulling an IMAGE if need be; the
+    /// first is the default
     #[arg(
         long,
-        value_name = "NAME,...",
+        value_name = "NAME[=IMAGE],...",
+        value_parser = template,
         value_delimiter = ',',
         default_value = "python,base,code-interpreter-v1"
     )]
-    template: Vec<String>,
+    template: Vec<(String, Option<String>)>,
     /// The clones of each template in use to keep ready
     #[arg(long, value_name = "N", default_value_t = 4)]
     pool: usize,
@@ -57,9 +52,12 @@ pub(crate) struct Args {
     /// Let tenants build templates from this registry's images, such as docker.io; may be repeated
     #[arg(long, value_name = "HOST")]
     registry: Vec<String>,
-    /// The tenant whose keys may read /metrics
-    #[arg(long, value_name = "TENANT", default_value = FIRST_TENANT)]
-    operator: String,
+    /// Also admit the keys in DIR, which has a file for each tenant with a key on each line
+    #[arg(long, value_name = "DIR")]
+    keys: Option<PathBuf>,
+    /// Be the node of this name behind a gateway
+    #[arg(long, value_name = "NAME")]
+    node: Option<NodeName>,
     /// Remove audit records that are older than this [default: never]
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     audit_retention: Option<Duration>,
@@ -119,16 +117,23 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     let is_relaunched = keiki_emulator::is_inside() && std::env::var_os(BOUND_VARIABLE).is_some();
     let listener = match is_relaunched {
         true => keiki_emulator::listener(0),
-        false => TcpListener::bind(args.listen),
+        false => TcpListener::bind(args.door.listen),
     };
-    let listener = listener.with_context(|| format!("cannot listen on {}", args.listen))?;
+    let listener = listener.with_context(|| format!("cannot listen on {}", args.door.listen))?;
     network.uplink = Some(
         network::uplink()?
             .guard_api(listener.local_addr()?.port())
             .into(),
     );
-    let open = |name: &String| {
-        progress::watch(signals, |build| Template::open_or_build(&home, name, build))
+    let open = |(name, reference): &(String, Option<String>)| {
+        progress::watch(signals, |build| match reference {
+            Some(image) if !is_relaunched => {
+                let template =
+                    Template::build(&home, name, &Recipe::new(Base::Image(image.clone())), build)?;
+                template.store().map(|()| template)
+            }
+            _ => Template::open_or_build(&home, name, build),
+        })
     };
     let templates = args
         .template
@@ -137,7 +142,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         .collect::<Result<Vec<_>, _>>()?;
     let machine = templates.first().context("there is no template")?.machine();
     let keys = Keys::new(&home);
-    if keys.is_new() {
+    if keys.is_new() && args.keys.is_none() {
         notice(format_args!(
             "made the first API key, which is not shown again: {}",
             keys.create(FIRST_TENANT)?
@@ -165,23 +170,11 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         progress::watch(signals, |build| template.warm(&template.machine(), build))?;
     }
     host::warn_of(&home.jail_gaps()?);
-    let mut descriptors = getrlimit(Resource::Nofile);
-    descriptors.current = descriptors.maximum;
-    setrlimit(Resource::Nofile, descriptors).context("cannot raise the limit on open files")?;
-    tracing_subscriber::fmt()
-        .json()
-        .flatten_event(true)
-        .with_writer(io::stderr)
-        .init();
-    let url = format!(
-        "http{}://{}",
-        args.tls_cert.as_ref().map_or("", |_| "s"),
-        listener.local_addr()?
-    );
+    let announce = args.door.open(&listener)?;
     keiki_service::serve(
         args.settings(home, network),
         listener,
-        || notice(format_args!("serving at {url}")),
+        announce,
         signals.waiter()?,
     )?;
     Ok(0)
@@ -191,9 +184,11 @@ impl Args {
     fn settings(&self, home: Home, network: Network) -> Settings {
         Settings {
             home,
-            tls: self.tls_cert.clone().zip(self.tls_key.clone()),
+            node: self.node.clone(),
+            keys: self.keys.clone(),
+            tls: self.door.tls(),
             domain: self.domain.clone(),
-            templates: self.template.clone(),
+            templates: self.template.iter().map(|it| it.0.clone()).collect(),
             pool: self.pool..=self.max_pool.max(self.pool),
             roots: self.workspace_root.clone(),
             registries: self.registry.clone(),
@@ -205,11 +200,18 @@ impl Args {
                 rate: self.max_rate,
                 lifetime: self.max_lifetime,
             },
-            operator: self.operator.clone(),
+            operator: self.door.operator.clone(),
             audit_retention: self.audit_retention,
             read_file,
         }
     }
+}
+
+fn template(text: &str) -> keiki_sandbox::Result<(String, Option<String>)> {
+    let (name, image) = text
+        .split_once('=')
+        .map_or((text, None), |it| (it.0, Some(it.1.into())));
+    Template::check_name(name).map(|()| (name.into(), image))
 }
 
 fn root(text: &str) -> Result<Root, String> {

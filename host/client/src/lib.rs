@@ -8,7 +8,7 @@ mod service;
 
 pub use process::{Command, Event, Process, Running};
 pub use remote::Remote;
-pub use service::Client;
+pub use service::{Client, Listing};
 
 /// The result of a call.
 pub type Result<T> = std::result::Result<T, Error>;

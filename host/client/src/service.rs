@@ -23,6 +23,16 @@ pub struct Client {
     key: String,
 }
 
+/// All the pages of a list.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Listing {
+    /// In order.
+    pub items: Vec<Value>,
+    /// The nodes behind a gateway whose items it lacks.
+    pub missing: Option<String>,
+}
+
 impl Client {
     /// Trusts the system's authorities, and beyond loopback goes through its proxy.
     pub fn new(url: &str, key: &str) -> Result<Self> {
@@ -66,14 +76,13 @@ impl Client {
     }
 
     /// All the items of a list that comes in pages. `path` has no query.
-    pub fn list(&self, path: &str) -> Result<Vec<Value>> {
-        let (mut items, mut token) = (Vec::new(), String::new());
+    pub fn list(&self, path: &str) -> Result<Listing> {
+        let (mut items, mut token, mut missing) = (Vec::new(), String::new(), None);
         loop {
             let page = self.send("GET", &with_query(path, "nextToken", &token), &[], ())?;
-            let next = page
-                .headers()
-                .get("x-next-token")
-                .and_then(|it| Some(it.to_str().ok()?.to_owned()));
+            let header = |name| Some(page.headers().get(name)?.to_str().ok()?.to_owned());
+            let next = header("x-next-token");
+            missing = missing.or(header("keiki-missing-nodes"));
             items.extend(
                 json_of(page)?
                     .as_array_mut()
@@ -82,7 +91,7 @@ impl Client {
             );
             match next {
                 Some(next) => token = next,
-                None => return Ok(items),
+                None => return Ok(Listing { items, missing }),
             }
         }
     }

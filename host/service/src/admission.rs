@@ -1,7 +1,6 @@
 //! Who may come in, how often, and in what turn.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -9,9 +8,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Refusal, Reply};
 use crate::fleet::lock;
-use crate::{Key, Keys, Settings};
+use crate::keyring::Keyring;
+use crate::{Keys, Result, Settings};
 
-/// How long a key is believed without a look at its file, and how far a tenant may run ahead.
+/// How far a tenant may run ahead.
 const SECOND: Duration = Duration::from_secs(1);
 /// Sandboxes that are started, saved or forked at once, and those that may wait for that.
 const MAX_WORKING: usize = 32;
@@ -20,7 +20,7 @@ const MAX_WAITING: usize = 4096;
 const OWN_WORKING: usize = 16;
 const OWN_WAITING: usize = 1024;
 const OWN_THREADS: usize = 32;
-const OWN_BODY_BYTES: usize = 256 << 20;
+pub(crate) const OWN_BODY_BYTES: usize = 256 << 20;
 
 /// What one tenant can take of the service, so that some is left for the others.
 pub(crate) struct Share {
@@ -32,9 +32,8 @@ pub(crate) struct Share {
 }
 
 pub(crate) struct Admission {
-    keys: Keys,
+    pub(crate) keyring: Keyring,
     settings: Settings,
-    known: Mutex<HashMap<PathBuf, (Instant, String)>>,
     /// For each tenant, the time by which its requests so far are earned.
     earned: Mutex<HashMap<String, Instant>>,
     shares: Mutex<HashMap<String, Arc<Share>>>,
@@ -43,33 +42,16 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub(crate) fn new(settings: &Settings) -> Self {
-        Self {
-            keys: Keys::new(&settings.home),
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let own = (Keys::new(&settings.home), settings.read_file);
+        Ok(Self {
+            keyring: Keyring::open(Some(own), settings.keys.as_deref())?,
             settings: settings.clone(),
-            known: Mutex::default(),
             earned: Mutex::default(),
             shares: Mutex::default(),
             working: Semaphore::new(MAX_WORKING).into(),
             waiting: Semaphore::new(MAX_WAITING),
-        }
-    }
-
-    pub(crate) fn tenant_of(&self, secret: &str) -> Reply<String> {
-        let path = self.keys.path_of(secret);
-        if let Some((_, tenant)) = lock(&self.known)
-            .get(&path)
-            .filter(|it| it.0.elapsed() < SECOND)
-        {
-            return Ok(tenant.clone());
-        }
-        let key =
-            (self.settings.read_file)(&path).and_then(|it| Ok(serde_json::from_slice::<Key>(&it)?));
-        let key = key.map_err(|_| {
-            Refusal::unauthorized("the API key is unknown; `keiki key create` makes one")
-        })?;
-        lock(&self.known).insert(path, (Instant::now(), key.tenant.clone()));
-        Ok(key.tenant)
+        })
     }
 
     pub(crate) fn count_request(&self, tenant: &str) -> Reply<()> {

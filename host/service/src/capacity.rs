@@ -36,10 +36,14 @@ pub(crate) fn memory() -> (u64, u64) {
         .fold(host, Ord::min)
 }
 
+pub(crate) fn is_room(free_bytes: u64) -> bool {
+    free_bytes >= RESERVE_BYTES
+}
+
 pub(crate) fn check_room() -> Reply<()> {
-    match memory().0 {
-        ..RESERVE_BYTES => Err(Refusal::busy("the host has no memory for another sandbox")),
-        _ => Ok(()),
+    match is_room(memory().0) {
+        true => Ok(()),
+        false => Err(Refusal::busy("the host has no memory for another sandbox")),
     }
 }
 

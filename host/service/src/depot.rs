@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -34,6 +35,7 @@ struct Shelf {
     follower: Mutex<Option<TemplatePool>>,
     /// With the pool that it was learnt from, which a rebuild replaces.
     known: Mutex<Option<(Stock, Demand)>>,
+    is_known: AtomicBool,
 }
 
 /// A template as it is now.
@@ -120,6 +122,17 @@ impl Depot {
             .collect()
     }
 
+    /// The operator's templates that have a pool.
+    pub(crate) fn warm(&self) -> Vec<String> {
+        let shelves = lock(&self.shelves);
+        // One that is being filled may yet turn out to be no template.
+        let is_known = |it: &Shelf| it.is_known.load(Relaxed);
+        let known = shelves
+            .iter()
+            .filter(|(name, it)| !name.starts_with(TENANTS_PREFIX) && is_known(&it.1));
+        known.map(|it| it.0.clone()).collect()
+    }
+
     /// Ready clones are in no quota, so a tenant's template has them only while it is in demand.
     fn sizes_of(&self, name: &str) -> RangeInclusive<usize> {
         let least = if name.starts_with(TENANTS_PREFIX) {
@@ -153,6 +166,7 @@ impl Depot {
             misses: pool.misses(),
             since: Instant::now(),
         };
+        shelf.is_known.store(true, Relaxed);
         Ok(known.insert((Stock { pool, nature }, demand)).0.clone())
     }
 }

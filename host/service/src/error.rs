@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 /// The result of a call to this library.
@@ -68,6 +68,15 @@ impl Refusal {
     pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
         let message = message.to_string();
         Self { status, message }
+    }
+
+    /// Another service's.
+    pub(crate) fn of_answer(status: StatusCode, body: &[u8]) -> Self {
+        let failure = serde_json::from_slice::<Failure>(body);
+        Self::new(
+            status,
+            failure.map_or_else(|_| status.to_string(), |it| it.message),
+        )
     }
 
     pub(crate) fn bad(message: impl Display) -> Self {
@@ -145,7 +154,7 @@ impl From<io::Error> for Refusal {
 }
 
 /// The body of every failure.
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Failure {
     /// The HTTP status again.
     code: u16,

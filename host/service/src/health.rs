@@ -8,11 +8,11 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
 
-use crate::capacity::check_room;
+use crate::capacity::{check_room, memory};
 use crate::error::{Refusal, Reply};
-use crate::fleet::{Fleet, TENANTS_PREFIX};
+use crate::fleet::{Fleet, TENANTS_PREFIX, Usage};
 use crate::record::State::Paused;
-use crate::request::Tenant;
+use crate::request::Operator;
 
 /// By the first digit of their status.
 static ANSWERS: [AtomicU64; 6] = [const { AtomicU64::new(0) }; 6];
@@ -37,24 +37,33 @@ async fn ready(State(fleet): State<Arc<Fleet>>) -> Reply<StatusCode> {
     }
 }
 
-async fn metrics(State(fleet): State<Arc<Fleet>>, Tenant(tenant): Tenant) -> Reply<String> {
-    if tenant != fleet.settings.operator {
-        return Err(Refusal::forbidden(
-            "the metrics are for the tenant that --operator names",
-        ));
-    }
-    let (live, bytes) = fleet.load_now();
-    let paused = fleet
-        .all()
-        .iter()
-        .filter(|it| it.record().state == Paused)
-        .count();
-    let answers = (ANSWERS.iter().enumerate().skip(1)).map(|(class, it)| {
+pub(crate) fn answers() -> String {
+    let lines = (ANSWERS.iter().enumerate().skip(1)).map(|(class, it)| {
         format!(
             "keiki_answers_total{{status=\"{class}xx\"}} {}\n",
             it.load(Relaxed)
         )
     });
+    format!(
+        "# TYPE keiki_answers_total counter\n{}",
+        String::from_iter(lines)
+    )
+}
+
+async fn metrics(State(fleet): State<Arc<Fleet>>, _: Operator) -> String {
+    let Usage {
+        sandboxes: live,
+        bytes,
+    } = fleet
+        .seats
+        .taken()
+        .into_values()
+        .fold(Usage::default(), Usage::plus);
+    let paused = fleet
+        .all()
+        .iter()
+        .filter(|it| it.record().state == Paused)
+        .count();
     // A template's name needs no escapes. Those of tenants are not for others to see.
     let pools = fleet
         .depot
@@ -63,15 +72,17 @@ async fn metrics(State(fleet): State<Arc<Fleet>>, Tenant(tenant): Tenant) -> Rep
         .filter(|it| !it.0.starts_with(TENANTS_PREFIX));
     let pools =
         pools.map(|(name, count)| format!("keiki_pool_clones{{template=\"{name}\"}} {count}\n"));
-    Ok(format!(
+    format!(
         "# TYPE keiki_sandboxes gauge\n\
          keiki_sandboxes{{state=\"running\"}} {live}\n\
          keiki_sandboxes{{state=\"paused\"}} {paused}\n\
          # TYPE keiki_machine_memory_bytes gauge\n\
          keiki_machine_memory_bytes {bytes}\n\
-         # TYPE keiki_answers_total counter\n{}\
+         # TYPE keiki_free_memory_bytes gauge\n\
+         keiki_free_memory_bytes {}\n{}\
          # TYPE keiki_pool_clones gauge\n{}",
-        String::from_iter(answers),
+        memory().0,
+        answers(),
         String::from_iter(pools)
-    ))
+    )
 }

@@ -46,12 +46,7 @@ impl Keys {
 
     /// Makes a key for `tenant`, and returns it. It cannot be shown again.
     pub fn create(&self, tenant: &str) -> Result<String> {
-        let is_plain = |it: u8| it.is_ascii_alphanumeric() || b"._-".contains(&it);
-        if !(1..=MAX_TENANT_BYTES).contains(&tenant.len()) || !tenant.bytes().all(is_plain) {
-            return Err(Error::Invalid(format!(
-                "{tenant:?} cannot name a tenant: use up to {MAX_TENANT_BYTES} letters, digits, dots, dashes and underscores"
-            )));
-        }
+        check_tenant(tenant)?;
         // The SDKs insist on this form.
         let secret = format!("e2b_{}", token::random::<20>()?);
         let key = Key {
@@ -110,7 +105,17 @@ impl Keys {
     }
 }
 
-fn hash(secret: &str) -> String {
+pub(crate) fn check_tenant(name: &str) -> Result<()> {
+    let is_plain = |it: u8| it.is_ascii_alphanumeric() || b"._-".contains(&it);
+    match (1..=MAX_TENANT_BYTES).contains(&name.len()) && name.bytes().all(is_plain) {
+        true => Ok(()),
+        false => Err(Error::Invalid(format!(
+            "{name:?} cannot name a tenant: use up to {MAX_TENANT_BYTES} letters, digits, dots, dashes and underscores"
+        ))),
+    }
+}
+
+pub(crate) fn hash(secret: &str) -> String {
     token::hex(&Sha256::digest(secret))
 }
 

@@ -3,6 +3,8 @@
 //! The `listener` takes connections, and `e2b` or `own` translates each request. The `fleet` knows every sandbox,
 //! live or paused, and keeps that in the `store`. A live one has a `keeper`: a thread that owns it
 //! and serves all its jobs at once. `docs/service.md` and `docs/e2b.md` are the manual.
+//!
+//! On many hosts each service is a `node`, behind a `gateway`.
 
 #![forbid(unsafe_code)]
 
@@ -17,13 +19,17 @@ mod fleet;
 mod foundry;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod gateway;
 mod health;
 mod keeper;
+mod keyring;
 mod keys;
 mod listener;
 mod mcp;
+mod node;
 mod own;
 mod record;
+mod relay;
 mod request;
 mod server;
 mod settings;
@@ -35,7 +41,9 @@ mod vault;
 mod visit;
 
 pub use error::{Error, Result};
+pub use gateway::{GatewaySettings, Membership, serve_gateway};
 pub use keys::{Key, Keys};
 pub use mcp::serve_mcp;
+pub use node::NodeName;
 pub use server::serve;
 pub use settings::{Quotas, Root, Settings};

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::body::Body;
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -19,11 +21,13 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
-use crate::e2b::Api;
+use crate::e2b::rpc;
+use crate::error::Reply;
 use crate::{Error, Result, health};
 
-const MAX_CONNECTIONS: usize = 4096;
+const MAX_CONNECTIONS: u32 = 4096;
 const MAX_STREAMS: u32 = 256;
 /// Of a request's head, and of what is buffered for one connection or stream.
 const BUFFER_BYTES: usize = 128 << 10;
@@ -36,42 +40,83 @@ const PUBLIC: [&str; 3] = ["/health", "/ready", "/keiki/v1/openapi.json"];
 #[derive(Clone)]
 pub(crate) struct Place(#[expect(dead_code, reason = "it is only held")] Arc<OwnedSemaphorePermit>);
 
-pub(crate) async fn accept(listener: tokio::net::TcpListener, tls: Option<TlsAcceptor>, api: Api) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                let (tls, api) = (tls.clone(), api.clone());
-                tokio::spawn(greet(stream, tls, api, Place(place.into())));
-            }
-            Err(error) => {
-                tracing::error!(%error, "cannot accept a connection");
-                sleep(Duration::from_millis(100)).await;
+/// What answers requests: the service, or a gateway.
+pub(crate) trait Serve: Clone + Send + Sync + 'static {
+    fn route(self, request: Request) -> impl Future<Output = Reply<Response>> + Send;
+}
+
+/// After `closing`, it returns when the requests that were under way have ended.
+pub(crate) async fn accept(
+    listener: tokio::net::TcpListener,
+    tls: Option<TlsAcceptor>,
+    api: impl Serve,
+    closing: CancellationToken,
+) {
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    let accepting = async {
+        while let Ok(place) = room.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    let (tls, api) = (tls.clone(), api.clone());
+                    tokio::spawn(greet(
+                        stream,
+                        tls,
+                        api,
+                        Place(place.into()),
+                        closing.clone(),
+                    ));
+                }
+                Err(error) => {
+                    tracing::error!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(100)).await;
+                }
             }
         }
-    }
+    };
+    closing.run_until_cancelled(accepting).await;
+    drop(listener);
+    let _ = room.acquire_many(MAX_CONNECTIONS).await;
 }
 
 /// A failure here is the client's.
 async fn greet(
     stream: TcpStream,
     tls: Option<TlsAcceptor>,
-    api: Api,
+    api: impl Serve,
     place: Place,
+    closing: CancellationToken,
 ) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
     rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
     match tls {
-        Some(tls) => converse(timeout(PATIENCE, tls.accept(stream)).await??, api, place).await,
-        None => converse(stream, api, place).await,
+        Some(tls) => {
+            converse(
+                timeout(PATIENCE, tls.accept(stream)).await??,
+                api,
+                place,
+                closing,
+            )
+            .await
+        }
+        None => converse(stream, api, place, closing).await,
     }
     Ok(())
 }
 
+async fn answer(api: impl Serve, request: Request) -> Response {
+    let is_rpc = rpc::is_rpc(request.uri().path());
+    match api.route(request).await {
+        Ok(response) => response,
+        Err(refusal) if is_rpc => rpc::Failure::from(refusal).into_response(),
+        Err(refusal) => refusal.into_response(),
+    }
+}
+
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    api: Api,
+    api: impl Serve,
     place: Place,
+    closing: CancellationToken,
 ) {
     let mut http = Builder::new(TokioExecutor::new());
     (http.http1().timer(TokioTimer::new()))
@@ -91,7 +136,7 @@ async fn converse(
         );
         request.extensions_mut().insert(place.clone());
         async move {
-            let response = api.answer(request.map(Body::new)).await;
+            let response = answer(api, request.map(Body::new)).await;
             let status = response.status();
             health::count(status);
             if is_public || status.is_client_error() || status.is_server_error() {
@@ -111,7 +156,7 @@ async fn converse(
         std::pin::pin!(http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = connection.as_mut() => return,
-        () = idle() => connection.as_mut().graceful_shutdown(),
+        _ = closing.run_until_cancelled(idle()) => connection.as_mut().graceful_shutdown(),
     }
     // A request may have been on its way.
     tokio::select! {

@@ -146,4 +146,6 @@ pub(crate) struct TemplateRecord {
     /// It stays the same through rebuilds.
     pub(crate) id: String,
     pub(crate) tenant: String,
+    #[serde(with = "time::serde::rfc3339")]
+    pub(crate) built: OffsetDateTime,
 }

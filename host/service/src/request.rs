@@ -1,7 +1,7 @@
 //! The parts of a request, each checked once.
 
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -16,7 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::admission::Share;
 use crate::artifacts::Draft;
 use crate::error::{Refusal, Reply};
-use crate::fleet::{Fleet, Slot};
+use crate::fleet::{Fleet, Slot, lock};
 
 /// Of a body with code or input, and of any other but a file's.
 pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;
@@ -31,16 +31,38 @@ impl FromRequestParts<Arc<Fleet>> for Tenant {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Reply<Self> {
-        let bearer = || header(&parts.headers, "authorization")?.strip_prefix("Bearer ");
-        let key = header(&parts.headers, "x-api-key").or_else(bearer);
-        let tenant = fleet.admission.tenant_of(
-            key.ok_or_else(|| Refusal::unauthorized("the header X-API-Key is missing"))?,
-        )?;
+        let tenant = fleet.admission.keyring.tenant_of(key_in(&parts.headers)?)?;
         parts.extensions.insert(fleet.admission.share_of(&tenant));
         fleet
             .admission
             .count_request(&tenant)
             .map(|()| Self(tenant))
+    }
+}
+
+pub(crate) fn key_in(headers: &HeaderMap) -> Reply<&str> {
+    let bearer = || header(headers, "authorization")?.strip_prefix("Bearer ");
+    (header(headers, "x-api-key").or_else(bearer))
+        .ok_or_else(|| Refusal::unauthorized("the header X-API-Key is missing"))
+}
+
+/// The request has a key of the tenant who may know of the whole host.
+pub(crate) struct Operator;
+
+impl Operator {
+    pub(crate) fn check(tenant: &str, operator: &str) -> Reply<Self> {
+        (tenant == operator)
+            .then_some(Self)
+            .ok_or_else(|| Refusal::forbidden("this is for the tenant that --operator names"))
+    }
+}
+
+impl FromRequestParts<Arc<Fleet>> for Operator {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Reply<Self> {
+        let Tenant(tenant) = Tenant::from_request_parts(parts, fleet).await?;
+        Self::check(&tenant, &fleet.settings.operator)
     }
 }
 
@@ -66,36 +88,48 @@ impl<T: DeserializeOwned, S: Sync, const BYTES: usize> FromRequest<S> for Payloa
     type Rejection = Refusal;
 
     async fn from_request(request: Request, _: &S) -> Reply<Self> {
-        let mut held = Held::of(&request);
-        let (mut chunks, mut bytes) = (Chunks::new(request.into_body()), Vec::new());
-        while let Some(chunk) = chunks.next().await? {
-            check_size(bytes.len() + chunk.len(), BYTES)?;
-            held.reach(bytes.len() + chunk.len())?;
-            bytes.extend_from_slice(&chunk);
-        }
-        decode(&bytes).map(Self)
+        let held = Held::of(&request);
+        decode(&gather(request.into_body(), BYTES, &held).await?).map(Self)
     }
 }
 
-/// What a request has in memory of its body, which counts against its tenant's share.
-pub(crate) struct Held(Option<(Arc<Semaphore>, OwnedSemaphorePermit)>);
+pub(crate) async fn gather(body: Body, limit: usize, held: &Held) -> Reply<Vec<u8>> {
+    let (mut chunks, mut bytes) = (Chunks::new(body), Vec::new());
+    while let Some(chunk) = chunks.next().await? {
+        check_size(bytes.len() + chunk.len(), limit)?;
+        held.add(chunk.len())?;
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}
+
+/// What a request has in memory of bodies, which counts against its tenant's share.
+#[derive(Default)]
+pub(crate) struct Held(Mutex<Option<OwnedSemaphorePermit>>);
 
 impl Held {
     pub(crate) fn of(request: &Request) -> Self {
-        let all = request
-            .extensions()
-            .get::<Arc<Share>>()
-            .map(|it| it.body_bytes.clone());
-        Self(all.and_then(|it| Some((it.clone(), it.try_acquire_many_owned(0).ok()?))))
+        let share = request.extensions().get::<Arc<Share>>();
+        share
+            .map(|it| Self::within(&it.body_bytes))
+            .unwrap_or_default()
     }
 
-    pub(crate) fn reach(&mut self, bytes: usize) -> Reply<()> {
-        if let Some((all, own)) = &mut self.0 {
-            let more = all
-                .clone()
-                .try_acquire_many_owned(bytes.saturating_sub(own.num_permits()) as u32);
+    pub(crate) fn within(budget: &Arc<Semaphore>) -> Self {
+        Self(budget.clone().try_acquire_many_owned(0).ok().into())
+    }
+
+    /// Holds at least so many in all.
+    pub(crate) fn reach(&self, bytes: usize) -> Reply<()> {
+        let held = lock(&self.0).as_ref().map_or(0, |it| it.num_permits());
+        self.add(bytes.saturating_sub(held))
+    }
+
+    fn add(&self, bytes: usize) -> Reply<()> {
+        if let Some(own) = &mut *lock(&self.0) {
+            let more = own.semaphore().clone().try_acquire_many_owned(bytes as u32);
             own.merge(more.map_err(|_| {
-                Refusal::too_many("the tenant is sending too many large messages at once")
+                Refusal::too_many("the tenant has too many large messages under way at once")
             })?);
         }
         Ok(())
@@ -165,6 +199,13 @@ impl Query {
 
     pub(crate) fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
         self.all(name).next()
+    }
+
+    /// The size of a page.
+    pub(crate) fn limit(&self, usual: usize, most: usize) -> Reply<usize> {
+        Some(self.number("limit")?.unwrap_or(usual))
+            .filter(|it| (1..=most).contains(it))
+            .ok_or_else(|| Refusal::bad(format_args!("limit: expected 1 to {most}")))
     }
 
     pub(crate) fn number<T: FromStr>(&self, name: &str) -> Reply<Option<T>> {

@@ -3,7 +3,9 @@
 use std::net::TcpListener;
 use std::sync::Arc;
 
+use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
 use crate::e2b::Api;
 use crate::fleet::Fleet;
@@ -20,21 +22,15 @@ pub fn serve(
     await_stop: impl FnOnce() + Send + 'static,
 ) -> Result<()> {
     let tls = settings.tls.as_ref().map(acceptor).transpose()?;
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .thread_name("keiki-service")
-        .enable_all()
-        .build()?;
+    let runtime = runtime()?;
     let tracing = Tracing::from_env(&settings.network, runtime.handle())?;
     let fleet = Arc::new(Fleet::open(settings, tracing)?);
     (fleet.settings.templates.iter()).try_for_each(|it| fleet.depot.stock(it).map(drop))?;
-    let (post, stopped) = oneshot::channel();
-    std::thread::Builder::new().spawn(move || {
-        await_stop();
-        post.send(())
-    })?;
+    let stopped = on_thread(await_stop)?;
     listener.set_nonblocking(true)?;
     let lost = runtime.block_on(async {
-        tokio::spawn(accept(listener.try_into()?, tls, Api::new(&fleet)));
+        let never = CancellationToken::new();
+        tokio::spawn(accept(listener.try_into()?, tls, Api::new(&fleet), never));
         ready();
         tokio::select! {
             () = fleet.look_after() => {}
@@ -50,4 +46,21 @@ pub fn serve(
             "{lost} sandboxes could not be paused, and are lost"
         ))),
     }
+}
+
+pub(crate) fn runtime() -> Result<Runtime> {
+    Ok(Builder::new_multi_thread()
+        .thread_name("keiki-service")
+        .enable_all()
+        .build()?)
+}
+
+/// Tells when `wait` has returned. Unlike a task of the runtime's, it need not before the end.
+pub(crate) fn on_thread(wait: impl FnOnce() + Send + 'static) -> Result<oneshot::Receiver<()>> {
+    let (post, done) = oneshot::channel();
+    std::thread::Builder::new().spawn(move || {
+        wait();
+        post.send(())
+    })?;
+    Ok(done)
 }

@@ -8,11 +8,17 @@ use std::time::Duration;
 
 use keiki_sandbox::{Home, Network};
 
+use crate::NodeName;
+
 /// How a service is run.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// Where its templates, keys, paused sandboxes and audit log are.
     pub home: Home,
+    /// Its name among the nodes of a gateway, if it is one.
+    pub node: Option<NodeName>,
+    /// A directory of further keys: a file for each tenant, with a key or `sha256:HASH` on each line.
+    pub keys: Option<PathBuf>,
     /// The files of a certificate chain and its key, as PEM. Without them it speaks plain HTTP.
     pub tls: Option<(PathBuf, PathBuf)>,
     /// What follows `PORT-ID.` in the names of sandboxes, if clients are to be told.

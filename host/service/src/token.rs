@@ -13,17 +13,6 @@ pub(crate) fn random<const BYTES: usize>() -> io::Result<String> {
     Ok(hex(&bytes))
 }
 
-pub(crate) fn uuid() -> io::Result<String> {
-    Ok([
-        random::<4>()?,
-        random::<2>()?,
-        random::<2>()?,
-        random::<2>()?,
-        random::<6>()?,
-    ]
-    .join("-"))
-}
-
 pub(crate) fn hex(bytes: &[u8]) -> String {
     let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
     digits

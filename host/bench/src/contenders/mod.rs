@@ -4,6 +4,7 @@ mod firecracker;
 mod keiki;
 mod process;
 mod qemu;
+pub(crate) mod service;
 mod virtiofsd;
 
 use std::os::unix::net::UnixStream;
@@ -24,6 +25,7 @@ pub(crate) const KEIKI: &str = "keiki";
 pub(crate) const KEIKI_VMM: &str = "keiki-vmm";
 pub(crate) const FIRECRACKER: &str = "firecracker";
 pub(crate) const VSOCK: &str = "bare vsock";
+pub(crate) const DIRECT: &str = "no gateway";
 pub(crate) const VIRTIOFSD: &str = "virtiofsd";
 
 /// One way of getting a guest under one monitor.

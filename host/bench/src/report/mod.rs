@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::contenders::{FIRECRACKER, VIRTIOFSD, VSOCK};
+use crate::contenders::{DIRECT, FIRECRACKER, VIRTIOFSD, VSOCK};
 use crate::density::GROWTH;
 use crate::error::Context;
 use crate::sample::{Counts, Measure, Sample};
@@ -22,7 +22,7 @@ use crate::statistics::{Estimate, Sorted};
 const FORMAT_VERSION: u32 = 1;
 
 /// The peers that the others are compared with. No measure has two.
-const BASES: [&str; 3] = [FIRECRACKER, VIRTIOFSD, VSOCK];
+const BASES: [&str; 4] = [FIRECRACKER, VIRTIOFSD, VSOCK, DIRECT];
 
 /// The results of a run.
 pub struct Report {

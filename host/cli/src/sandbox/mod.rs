@@ -217,12 +217,24 @@ fn patch(client: &Client, id: &str, output: Option<&PathBuf>, include_ignored: b
 }
 
 fn list(client: &Client, is_json: bool) -> Result<()> {
+    let listing = client.list("/v2/sandboxes")?;
+    if let Some(nodes) = &listing.missing {
+        notice(format_args!(
+            "warning: the list lacks these nodes, which did not answer: {}",
+            printable(nodes.as_bytes())
+        ));
+    }
+    let width = listing
+        .items
+        .iter()
+        .map(|it| text(it, "/sandboxID").len())
+        .fold("ID".len(), usize::max);
     let row = |[id, state, started, ends, template]: [&str; 5]| {
-        format!("{id:20}  {state:7}  {started:20}  {ends:20}  {template}\n")
+        format!("{id:width$}  {state:7}  {started:20}  {ends:20}  {template}\n")
     };
     let mut table =
         String::from_iter((!is_json).then(|| row(["ID", "STATE", "STARTED", "ENDS", "TEMPLATE"])));
-    for it in client.list("/v2/sandboxes")? {
+    for it in listing.items {
         let time = |field| {
             humantime::parse_rfc3339(&text(&it, field))
                 .map(|it| humantime::format_rfc3339_seconds(it).to_string())

@@ -1,5 +1,6 @@
 //! Sandboxes and snapshots as clients see them, one at a time or in pages.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use axum::extract::State;
@@ -15,9 +16,11 @@ use super::DAEMON_VERSION;
 use super::target::traffic_token;
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
+use crate::node::CURSOR_FIELD;
 use crate::record::{Record, SnapshotRecord, State as Life};
 use crate::request::{Own, Query, Tenant};
 
+pub(crate) const NEXT_HEADER: &str = "x-next-token";
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
 
@@ -129,9 +132,12 @@ async fn list(
         let record = slot.record();
         cursor(record.started, &record.id)
     };
-    page(found.map(|it| (place(&it), it)).collect(), &query, |it| {
-        show(&it.record())
-    })
+    page(
+        &fleet,
+        found.map(|it| (place(&it), it)).collect(),
+        &query,
+        |it| show(&it.record()),
+    )
 }
 
 async fn snapshots(
@@ -147,6 +153,7 @@ async fn snapshots(
     };
     let found = fleet.snapshots_of(&tenant).into_iter().filter(is_wanted);
     page(
+        &fleet,
         found.map(|it| (cursor(it.taken, &it.id), it)).collect(),
         &query,
         show_snapshot,
@@ -159,36 +166,70 @@ fn cursor(time: OffsetDateTime, id: &str) -> String {
 }
 
 fn page<T>(
+    fleet: &Fleet,
     mut items: Vec<(String, T)>,
     query: &Query,
     show: impl Fn(&T) -> Value,
 ) -> Reply<Response> {
-    let limit @ 1..=MAX_PAGE = query.number("limit")?.unwrap_or(DEFAULT_PAGE) else {
-        return Err(Refusal::bad(format_args!(
-            "limit: expected 1 to {MAX_PAGE}"
-        )));
-    };
-    let is_ascending = match query.get("order") {
-        Some("asc") => true,
-        None | Some("desc") => false,
-        Some(_) => return Err(Refusal::bad("order: expected asc or desc")),
-    };
-    let order = |a: &str, b: &str| if is_ascending { a.cmp(b) } else { b.cmp(a) };
-    items.retain(|it| {
-        query
-            .get("nextToken")
-            .is_none_or(|last| order(last, &it.0).is_lt())
-    });
-    items.sort_by(|a, b| order(&a.0, &b.0));
-    let next = items
-        .get(limit)
-        .and(items.get(limit - 1))
-        .map(|it| [("x-next-token", it.0.clone())]);
-    Ok((
-        next,
-        Json(Value::from_iter(
-            items.iter().take(limit).map(|it| show(&it.1)),
-        )),
-    )
-        .into_response())
+    let paging = Paging::of(query)?;
+    if let Some(last) = query.get("nextToken") {
+        items.retain(|it| paging.order(last, &it.0).is_lt());
+    }
+    Ok(paging.cut(items, false, |cursor, item| {
+        let mut value = show(&item);
+        if let Some(fields) = value
+            .as_object_mut()
+            .filter(|_| fleet.settings.node.is_some())
+        {
+            fields.insert(CURSOR_FIELD.into(), cursor.into());
+        }
+        value
+    }))
+}
+
+/// The size and the order of the page that a query asks for.
+pub(crate) struct Paging {
+    limit: usize,
+    is_ascending: bool,
+}
+
+impl Paging {
+    pub(crate) fn of(query: &Query) -> Reply<Self> {
+        let is_ascending = match query.get("order") {
+            Some("asc") => true,
+            None | Some("desc") => false,
+            Some(_) => return Err(Refusal::bad("order: expected asc or desc")),
+        };
+        let limit = query.limit(DEFAULT_PAGE, MAX_PAGE)?;
+        Ok(Self {
+            limit,
+            is_ascending,
+        })
+    }
+
+    /// The first of `items`, by their cursors. With `has_more`, they are not all that there are.
+    pub(crate) fn cut<T>(
+        &self,
+        mut items: Vec<(String, T)>,
+        has_more: bool,
+        show: impl Fn(String, T) -> Value,
+    ) -> Response {
+        let has_more = has_more || items.len() > self.limit;
+        items.sort_by(|a, b| self.order(&a.0, &b.0));
+        items.truncate(self.limit);
+        let next = items
+            .last()
+            .filter(|_| has_more)
+            .map(|it| [(NEXT_HEADER, it.0.clone())]);
+        let shown = items.into_iter().map(|(cursor, item)| show(cursor, item));
+        (next, Json(Value::from_iter(shown))).into_response()
+    }
+
+    fn order(&self, a: &str, b: &str) -> Ordering {
+        if self.is_ascending {
+            a.cmp(b)
+        } else {
+            b.cmp(a)
+        }
+    }
 }

@@ -6,7 +6,7 @@
 
 mod code;
 mod filesystem;
-mod listing;
+pub(crate) mod listing;
 mod metrics;
 mod ports;
 mod process;
@@ -29,7 +29,9 @@ use tower_service::Service;
 use self::target::Target;
 use crate::error::{Refusal, Reply};
 use crate::fleet::Fleet;
-use crate::{health, own};
+use crate::listener::Serve;
+use crate::node::PROBE_HEADER;
+use crate::{health, node, own};
 
 const DAEMON_PORT: u16 = 49983;
 const CODE_PORT: u16 = 49999;
@@ -58,6 +60,7 @@ impl Api {
             .merge(metrics::routes())
             .merge(templates::routes())
             .merge(own::routes())
+            .merge(node::routes())
             .merge(health::routes());
         let daemon = process::routes()
             .merge(filesystem::routes())
@@ -75,19 +78,17 @@ impl Api {
             code: finish(code::routes()),
         }
     }
+}
 
-    pub(crate) async fn answer(self, request: Request) -> Response {
-        let is_rpc = rpc::is_rpc(request.uri().path());
-        match self.route(request).await {
-            Ok(response) => response,
-            Err(refusal) if is_rpc => rpc::Failure::from(refusal).into_response(),
-            Err(refusal) => refusal.into_response(),
-        }
-    }
-
+impl Serve for Api {
     async fn route(mut self, mut request: Request) -> Reply<Response> {
         let router = match Target::of(&request, &self.fleet)? {
             None => &mut self.service,
+            Some(Target {
+                port: DAEMON_PORT, ..
+            }) if request.headers().contains_key(PROBE_HEADER) => {
+                return Ok(StatusCode::NO_CONTENT.into_response());
+            }
             Some(target) => {
                 let port = target.port;
                 let visit = target.enter(&self.fleet).await?;

@@ -21,12 +21,12 @@ pub(super) const KEEPALIVE_TIME: Duration = Duration::from_secs(30);
 
 pub(super) type Answer = Result<Json<Value>, Failure>;
 
-pub(super) fn is_rpc(path: &str) -> bool {
+pub(crate) fn is_rpc(path: &str) -> bool {
     path.starts_with("/process.") || path.starts_with("/filesystem.")
 }
 
 /// A refusal in Connect's form.
-pub(super) struct Failure(Refusal);
+pub(crate) struct Failure(Refusal);
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {

@@ -99,6 +99,10 @@ pub(crate) fn address(request: &Request) -> Reply<Option<(&str, u16)>> {
     Ok(by_name())
 }
 
+pub(crate) fn is_signed(request: &Request) -> Reply<bool> {
+    Ok(Signed::of(request)?.is_some())
+}
+
 /// A URL that lets its holder read or write one file.
 struct Signed {
     signature: String,

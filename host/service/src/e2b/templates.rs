@@ -75,10 +75,15 @@ async fn order(
     } else if memory_bytes > Some(fleet.settings.quotas.memory_bytes) {
         return Err(Refusal::bad("memoryMB: it is over the tenant's quota"));
     }
+    fleet.check_unshared(name)?;
     let names = tags.iter().map(|tag| format!("{name}:{tag}")).collect();
-    let order = fleet
-        .foundry
-        .order(tenant, names, asked.cpu_count, memory_bytes)?;
+    let order = fleet.foundry.order(
+        fleet.new_id()?,
+        tenant,
+        names,
+        asked.cpu_count,
+        memory_bytes,
+    )?;
     let answer = json!({
         "templateID": order.template(), "buildID": order.id, "public": false,
         "names": [name], "aliases": [name], "tags": tags,

@@ -1,8 +1,7 @@
 //! A sandbox's life: created or forked, paused and resumed, ended.
 
-use std::collections::HashMap;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -10,7 +9,7 @@ use keiki_sandbox::{Options, Sandbox, Snapshot};
 use serde_json::json;
 use time::OffsetDateTime;
 
-use super::{Fleet, Slot, lock};
+use super::{Fleet, Seat, Slot, lock};
 use crate::capacity::check_room;
 use crate::depot::Stock;
 use crate::error::{Refusal, Reply};
@@ -42,21 +41,6 @@ impl Workspace {
             .filter(|_| self.staged.is_none());
         (nature.is_in_workspace, nature.staged) = (true, self.staged);
         self.options
-    }
-}
-
-/// A live sandbox's share of its tenant's quota.
-pub(super) struct Seat {
-    usage: Arc<Mutex<HashMap<String, (usize, u64)>>>,
-    tenant: String,
-    bytes: u64,
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        if let Some((count, bytes)) = lock(&self.usage).get_mut(&self.tenant) {
-            (*count, *bytes) = (*count - 1, *bytes - self.bytes);
-        }
     }
 }
 
@@ -314,7 +298,7 @@ impl Fleet {
         lifetime: Duration,
     ) -> Reply<Record> {
         Ok(Record {
-            id: token::random::<10>()?,
+            id: self.new_id()?,
             tenant: tenant.into(),
             token: token::random::<24>()?,
             state: State::Running,
@@ -367,31 +351,11 @@ impl Fleet {
 
     fn seat(&self, slot: &Slot) -> Reply<Seat> {
         check_room()?;
-        let (tenant, bytes) = {
-            let record = slot.record();
-            (record.tenant.clone(), record.nature.memory_bytes)
-        };
-        let (mut usage, quotas) = (lock(&self.usage), self.settings.quotas);
-        let (count, total) = usage.entry(tenant.clone()).or_default();
         if self.is_draining.load(Ordering::SeqCst) {
             return Err(Refusal::busy("the service is stopping"));
-        } else if *count >= quotas.sandboxes {
-            return Err(Refusal::too_many(format_args!(
-                "the quota is {} live sandboxes",
-                quotas.sandboxes
-            )));
-        } else if total.saturating_add(bytes) > quotas.memory_bytes {
-            return Err(Refusal::too_many(format_args!(
-                "the quota is {} MiB of RAM",
-                quotas.memory_bytes >> 20
-            )));
         }
-        (*count, *total) = (*count + 1, *total + bytes);
-        Ok(Seat {
-            usage: self.usage.clone(),
-            tenant,
-            bytes,
-        })
+        let bytes = slot.record().nature.memory_bytes;
+        (self.seats).take(slot.trail.tenant(), bytes, &self.settings.quotas)
     }
 }
 

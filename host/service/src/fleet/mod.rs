@@ -7,6 +7,7 @@ mod lane;
 mod lifecycle;
 mod network;
 mod roots;
+mod seats;
 mod snapshots;
 mod staging;
 mod storage;
@@ -25,6 +26,8 @@ use time::OffsetDateTime;
 
 use self::lane::Lane;
 pub(crate) use self::lifecycle::{Workspace, running};
+pub(crate) use self::seats::Usage;
+use self::seats::{Seat, Seats};
 pub(crate) use self::storage::{Account, sizes_in};
 pub(crate) use self::templates::{TENANTS_PREFIX, home_name, template_id};
 use crate::admission::Admission;
@@ -49,6 +52,7 @@ pub(crate) struct Fleet {
     pub(crate) artifacts: Artifacts,
     pub(crate) vault: Vault,
     pub(crate) foundry: Foundry,
+    pub(crate) seats: Seats,
     store: Store,
     /// Holds the machines on disk.
     directory: PathBuf,
@@ -62,14 +66,12 @@ pub(crate) struct Fleet {
     layers: Mutex<HashMap<(String, PathBuf), u64>>,
     /// Is read from when a new sandbox takes its secrets until a change to them can find it.
     launching: RwLock<()>,
-    /// For each tenant, its live sandboxes and their RAM.
-    usage: Arc<Mutex<HashMap<String, (usize, u64)>>>,
 }
 
 /// One sandbox.
 pub(crate) struct Slot {
     record: Mutex<Record>,
-    live: Mutex<Option<(Handle, lifecycle::Seat)>>,
+    live: Mutex<Option<(Handle, Seat)>>,
     turn: Mutex<()>,
     pub(crate) trail: Trail,
     pub(crate) session: Session,
@@ -98,7 +100,7 @@ impl Fleet {
         let templates = store.all::<TemplateRecord>(Kind::Template)?.into_iter();
         let log = Log::open(&settings.home.audit())?;
         let fleet = Self {
-            admission: Admission::new(&settings),
+            admission: Admission::new(&settings)?,
             depot: Depot::new(&settings),
             is_draining: AtomicBool::new(false),
             books: Arc::new(Books { log, tracing }),
@@ -113,7 +115,7 @@ impl Fleet {
             snapshots: Mutex::default(),
             layers: Mutex::new(store.all(Kind::Layer)?.into_iter().collect()),
             launching: RwLock::default(),
-            usage: Arc::default(),
+            seats: Seats::default(),
             store,
             settings,
         };
@@ -158,6 +160,11 @@ impl Fleet {
 
     pub(crate) fn all(&self) -> Vec<Arc<Slot>> {
         lock(&self.slots).values().cloned().collect()
+    }
+
+    /// For a sandbox, a snapshot or a build.
+    pub(crate) fn new_id(&self) -> std::io::Result<String> {
+        crate::node::new_id(self.settings.node.as_ref())
     }
 
     pub(crate) fn lane(self: &Arc<Self>, tenant: &str) -> Lane {

@@ -10,13 +10,13 @@ use super::{Fleet, Slot, lock, sizes_in};
 use crate::error::{Refusal, Reply};
 use crate::record::{Nature, Saved, SnapshotRecord};
 use crate::store::Kind;
-use crate::token;
 
 impl Fleet {
     /// A `name` that is in use moves to the new snapshot, since the latest of a name is found.
     pub(crate) fn take_snapshot(&self, slot: &Slot, name: Option<String>) -> Reply<SnapshotRecord> {
         let (_turn, source) = (self.turn_of(slot)?, slot.record().clone());
         self.room(&source.tenant)?;
+        name.iter().try_for_each(|it| self.check_unshared(it))?;
         let saved = self.save(slot, false)?;
         let record = SnapshotRecord {
             id: saved.name.clone(),
@@ -68,7 +68,7 @@ impl Fleet {
 
     /// A sandbox that is to `stop` does nothing more that its clients could see.
     pub(super) fn save(&self, slot: &Slot, stop: bool) -> Reply<Saved> {
-        let name = token::random::<10>()?;
+        let name = self.new_id()?;
         let (path, target) = (self.directory.join(&name), self.directory.join(&name));
         let roster = running(slot)?.call_blocking(move |it| {
             it.sandbox.save(&target)?;

@@ -43,6 +43,19 @@ impl Fleet {
         }
     }
 
+    /// On one node of several, a tenant's name must not hide a template that the others would use.
+    pub(crate) fn check_unshared(&self, name: &str) -> Reply<()> {
+        match self.settings.node.is_some()
+            && !name.starts_with(TENANTS_PREFIX)
+            && Template::open(&self.settings.home, name).is_ok()
+        {
+            true => Err(Refusal::bad(format_args!(
+                "name: {name:?} is a template of the operator's"
+            ))),
+            false => Ok(()),
+        }
+    }
+
     pub(crate) fn add_template(&self, template: &Template, record: TemplateRecord) -> Reply<()> {
         const MAX_TEMPLATES: usize = 1000;
         let mut all = lock(&self.templates);

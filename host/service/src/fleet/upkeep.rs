@@ -9,7 +9,7 @@ use time::OffsetDateTime;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::{Fleet, Slot, lock};
+use super::{Fleet, Slot};
 use crate::error::Reply;
 use crate::record::State;
 
@@ -114,13 +114,6 @@ impl Fleet {
         if let Err(error) = kept.and(self.books.log.sync()) {
             tracing::error!(?error, "cannot keep up the audit log");
         }
-    }
-
-    /// The live sandboxes and their RAM.
-    pub(crate) fn load_now(&self) -> (usize, u64) {
-        lock(&self.usage)
-            .values()
-            .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1))
     }
 }
 

@@ -18,7 +18,6 @@ use crate::error::{Refusal, Reply, with_causes};
 use crate::fleet::{Account, Fleet, home_name, lock, template_id};
 use crate::keeper::Trail;
 use crate::record::{Staged, TemplateRecord};
-use crate::token;
 
 const AT_ONCE: usize = 2;
 /// The unfinished builds of one tenant, and those whose logs are kept.
@@ -77,6 +76,7 @@ impl Default for Foundry {
 impl Foundry {
     pub(crate) fn order(
         &self,
+        id: String,
         tenant: String,
         names: Vec<String>,
         cpus: Option<u8>,
@@ -96,7 +96,7 @@ impl Foundry {
         }
         let twin = open.iter().find(|it| it.names.first() == names.first());
         let order = Arc::new(Order {
-            id: token::uuid()?,
+            id,
             files: twin.map(|it| it.files.clone()).unwrap_or_default(),
             tenant,
             names,
@@ -239,7 +239,14 @@ impl Order {
                     .map_err(failed)?;
             let warm = template.warm(&template.machine(), &build).map_err(failed)?;
             drop(warm);
-            fleet.add_template(&template, TemplateRecord { id, tenant })?;
+            fleet.add_template(
+                &template,
+                TemplateRecord {
+                    id,
+                    tenant,
+                    built: OffsetDateTime::now_utc(),
+                },
+            )?;
             cache = Cache::Use;
         }
         Ok(())

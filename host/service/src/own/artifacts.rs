@@ -27,7 +27,7 @@ use crate::streaming::{download as as_download, streamed};
 use crate::visit::Visit;
 
 const CHUNK_BYTES: usize = 256 << 10;
-const PAGE: usize = 1000;
+pub(crate) const ARTIFACTS_PAGE: usize = 1000;
 const MAX_RESULTS: usize = 1000;
 
 /// An artifact that has come out of a sandbox.
@@ -189,7 +189,7 @@ pub(super) async fn list_artifacts(
         let (mut page, after) = (BinaryHeap::new(), query.get("after").unwrap_or_default());
         for artifact in it.artifacts.list(&tenant).filter(|it| *it.sha256 > *after) {
             page.push(artifact);
-            if page.len() > PAGE {
+            if page.len() > ARTIFACTS_PAGE {
                 page.pop();
             }
         }

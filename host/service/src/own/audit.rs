@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::extract::State;
 use keiki_audit::Filter;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -22,15 +22,26 @@ const MAX_PAGE_BYTES: usize = 8 << 20;
 /// A query reads the whole log.
 static READERS: Semaphore = Semaphore::const_new(2);
 
-#[derive(Default, Serialize, ToSchema)]
-pub(super) struct AuditPage {
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(crate) struct AuditPage {
     /// As they are stored, so that each one's hash can be checked.
     #[schema(value_type = Vec<Object>)]
-    records: Vec<Box<RawValue>>,
+    pub(crate) records: Vec<Box<RawValue>>,
     /// The `after` of the next page, if there is one.
-    next: Option<String>,
+    pub(crate) next: Option<String>,
     /// How many lines of the log, of any tenant, could not be read on the way.
-    damaged: u64,
+    pub(crate) damaged: u64,
+}
+
+impl AuditPage {
+    pub(crate) fn limit(query: &Query) -> Reply<usize> {
+        query.limit(DEFAULT_PAGE, MAX_PAGE)
+    }
+
+    /// `bytes` are those of its records.
+    pub(crate) fn is_full(&self, limit: usize, bytes: usize) -> bool {
+        self.records.len() == limit || bytes > MAX_PAGE_BYTES
+    }
 }
 
 /// Read the tenant's audit records, in the order in which they were written
@@ -73,11 +84,7 @@ pub(super) async fn query_audit(
             until: time("until")?,
         },
     );
-    let limit @ 1..=MAX_PAGE = query.number("limit")?.unwrap_or(DEFAULT_PAGE) else {
-        return Err(Refusal::bad(format_args!(
-            "limit: expected 1 to {MAX_PAGE}"
-        )));
-    };
+    let limit = AuditPage::limit(&query)?;
     let turn = READERS.acquire().await.map_err(Refusal::busy)?;
     let reading = fleet.lane(&tenant).change(move |it| {
         let (_turn, mut page, mut bytes, mut last) = (turn, AuditPage::default(), 0, None);
@@ -87,7 +94,7 @@ pub(super) async fn query_audit(
             match record {
                 Err(_) => page.damaged += 1,
                 Ok(record) if after.is_some() => _ = after.take_if(|it| *it == record.hash),
-                Ok(_) if page.records.len() == limit || bytes > MAX_PAGE_BYTES => {
+                Ok(_) if page.is_full(limit, bytes) => {
                     page.next = last;
                     break;
                 }

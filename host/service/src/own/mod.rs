@@ -17,6 +17,8 @@ use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub(crate) use self::artifacts::ARTIFACTS_PAGE;
+pub(crate) use self::audit::AuditPage;
 #[cfg(feature = "fuzzing")]
 pub(crate) use self::run::Run;
 use crate::fleet::Fleet;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
+use axum::response::IntoResponse;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use keiki_sandbox::egress::Event;
@@ -21,6 +22,7 @@ use super::workspace::{Source, prepare};
 use crate::error::{Failure, Refusal, Reply};
 use crate::fleet::{Fleet, Slot, Workspace};
 use crate::keeper::{Gathered, Role};
+use crate::node::RAN_HEADER;
 use crate::record::Wish;
 use crate::request::{MAX_BODY_BYTES, Payload, Tenant};
 use crate::telemetry::Parent;
@@ -167,7 +169,19 @@ pub(super) async fn run(
     Tenant(tenant): Tenant,
     headers: HeaderMap,
     Payload(asked): Payload<Run, MAX_BODY_BYTES>,
-) -> Reply<Json<Ran>> {
+) -> impl IntoResponse {
+    let mut has_begun = false;
+    let ran = perform(fleet, tenant, &headers, asked, &mut has_begun).await;
+    (has_begun.then_some([(RAN_HEADER, "1")]), ran.map(Json))
+}
+
+async fn perform(
+    fleet: Arc<Fleet>,
+    tenant: String,
+    headers: &HeaderMap,
+    asked: Run,
+    has_begun: &mut bool,
+) -> Reply<Ran> {
     let (began, timeout) = (Instant::now(), fleet.lifetime(asked.timeout));
     let program = match (asked.code, asked.command) {
         (Some(code), None) => Program::Code(code),
@@ -193,9 +207,10 @@ pub(super) async fn run(
     let workspace = prepare(&fleet, &tenant, asked.workspace, asked.read_only).await?;
     let wish = wish(&fleet, asked.template, asked.env, asked.secrets);
     let sandbox = Transient::create(&fleet, &tenant, wish, workspace, lifetime).await?;
+    *has_begun = true;
 
     let mut visit = Visit::new(sandbox.slot.clone())?;
-    visit.parent = Parent::of(&headers);
+    visit.parent = Parent::of(headers);
     let mut job = visit.job(program, &BTreeMap::new(), None)?;
     (job.language, job.timeout, job.stdin) = (language, Some(timeout), asked.stdin.is_some());
     // An interpreter flushes its open files only as it leaves, which takes time.
@@ -242,7 +257,7 @@ pub(super) async fn run(
     }
     sandbox.end().await;
     ran.total_ms = began.elapsed().as_micros() as f64 / 1000.0;
-    Ok(Json(ran))
+    Ok(ran)
 }
 
 impl Ran {
