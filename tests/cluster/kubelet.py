@@ -76,6 +76,10 @@ class Kubelet:
                     (path / name).write_bytes(base64.b64decode(data))
             else:
                 self.furnish(path)
+                status, bound = f"/persistentvolumeclaims/{path.name}/status", {"phase": "Bound"}
+                self.plane.api.patch(
+                    status, json={"status": bound}, headers=PATCH
+                ).raise_for_status()
         return path
 
     def work(self):

@@ -41,6 +41,7 @@ class Fleet(Case):
             form = {"file": box.sandbox_id.encode()}
             httpx.post(box.upload_url("id"), files=form, timeout=None).raise_for_status()
             self.assertEqual(box.commands.run("cat id").stdout, box.sandbox_id)
+            self.assertIn("expired", httpx.get(box.download_url("page", None, -9)).text)
             shell, seen = box.pty.create(PtySize(rows=24, cols=80), timeout=0), []
             box.pty.send_stdin(shell.pid, b"stty size; exit\n")
             shell.wait(on_pty=seen.append)
@@ -103,6 +104,11 @@ class Fleet(Case):
         template = Template(file_context_path=files).from_template("base").copy("a", "/opt/a")
         Template.build(template, "built", cpu_count=1, memory_mb=512)
         self.assertEqual(self.sandbox("built").files.read("/opt/a"), "uploaded")
+        # Only one node has the template. An upload goes to the other, which has fewer sandboxes.
+        for _ in range(2):
+            self.sandbox("built")
+        ran = ours.run(command=["cat", "a", "/opt/a"], template="built", workspace=Upload(files))
+        self.assertEqual((ran["stdout"], list(ours.artifacts())), ("uploaded" * 2, []))
         self.assertTrue(Template.exists("built") and Sandbox.delete_snapshot("built"))
         self.assertFalse(Template.exists("built"))
 

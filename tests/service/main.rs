@@ -107,7 +107,11 @@ impl Site {
                 .trim()
                 .to_owned()
         };
-        self.client_with(service, self.client_of(program, args), ["ours", "theirs"].map(key));
+        self.client_with(
+            service,
+            self.client_of(program, args),
+            ["ours", "theirs"].map(key),
+        );
     }
 
     fn client_with(&self, service: &Service, mut command: Command, [ours, theirs]: [String; 2]) {
@@ -147,12 +151,19 @@ fn python() -> PathBuf {
 
 impl Service {
     fn start(mut command: Command) -> Self {
-        let mut process = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut process = command
+            .stdin(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let mut lines = lines.map_while(Result::ok).inspect(|it| eprintln!("{it}"));
         let url = lines.find_map(|it| Some(it.strip_prefix("keiki: serving at ")?.to_owned()));
         thread::spawn(move || lines.count());
-        Self { process, url: url.unwrap() }
+        Self {
+            process,
+            url: url.unwrap(),
+        }
     }
 
     fn stop(mut self, signal: Signal) -> Option<i32> {
@@ -232,7 +243,10 @@ fn a_gateway_makes_two_nodes_one_service() {
     let _nodes = [0, 1].map(|it| {
         let own = format!("--node n-{it} --template base --max-sandboxes 8");
         let node = sites[it].serve(&format!("{own} {shared} {NETWORK}"));
-        gateway.arg(format!("--node=n-{it}={}", node.url.trim_start_matches("http://")));
+        gateway.arg(format!(
+            "--node=n-{it}={}",
+            node.url.trim_start_matches("http://")
+        ));
         node
     });
     let gateway = Service::start(gateway);

@@ -157,7 +157,8 @@ class Workspaces(Case):
         box.pause()
         directory.rmdir()
         directory.symlink_to("/etc")
-        self.assertRaisesRegex(SandboxException, "--workspace-root", box.connect)
+        # An emulated host may have the directory cached, and find the link only on opening it.
+        self.assertRaisesRegex(SandboxException, "--workspace-root|symbolic links", box.connect)
 
     def test_an_archive_cannot_write_beyond_its_workspace(self):
         with tarfile.open(None, "w", file := io.BytesIO()) as archive:

@@ -7,7 +7,8 @@ keysSecret: keiki-keys
 # The tenant with whose first key the gateways ask the nodes how they stand.
 operator: default
 
-# What each node pulls and warms, as NAME=IMAGE. The first is the default.
+# What each node pulls and warms, as NAME=IMAGE. The first is the default. A workspace from
+# git needs `python`.
 templates: []
 # A Secret of the type kubernetes.io/dockerconfigjson, for those images.
 registrySecret: ""
@@ -33,6 +34,7 @@ node:
   storageClassName: null
   # The time to pause every live sandbox to disk.
   terminationGracePeriodSeconds: 600
+  # A paused sandbox resumes only on its own model of processor, so choose hosts of one.
   nodeSelector: {}
   tolerations: []
   autoscaling:

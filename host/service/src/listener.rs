@@ -9,7 +9,6 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
-use http_body_util::BodyExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
@@ -25,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::e2b::rpc;
 use crate::error::Reply;
+use crate::streaming::holding;
 use crate::{Error, Result, health};
 
 const MAX_CONNECTIONS: u32 = 4096;
@@ -143,7 +143,7 @@ async fn converse(
                 return Ok::<_, Infallible>(response);
             }
             was_used.store(true, Relaxed);
-            Ok(response.map(|body| Body::new(body.map_err(move |error| (error, &was_used).0))))
+            Ok(holding(response, was_used))
         }
     });
     let idle = async || {

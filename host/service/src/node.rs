@@ -20,7 +20,7 @@ use crate::{Error, capacity, token};
 
 pub(crate) const REPORT_PATH: &str = "/node/report";
 pub(crate) const SOURCE_PATH: &str = "/node/source";
-/// On a request to a sandbox: only say whether it would be let in.
+/// On a request for a signed URL: only say whether the signature is of a sandbox here.
 pub(crate) const PROBE_HEADER: &str = "keiki-probe";
 /// On the answer to a one-call run that had its sandbox, and so must not be tried again.
 pub(crate) const RAN_HEADER: &str = "keiki-ran";

@@ -61,7 +61,8 @@ impl FromRequestParts<Arc<Fleet>> for Operator {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Reply<Self> {
-        let Tenant(tenant) = Tenant::from_request_parts(parts, fleet).await?;
+        // No rate holds here, or that tenant's own traffic could silence the host.
+        let tenant = fleet.admission.keyring.tenant_of(key_in(&parts.headers)?)?;
         Self::check(&tenant, &fleet.settings.operator)
     }
 }

@@ -8,6 +8,7 @@ use axum::http::header::{
 };
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
+use http_body_util::BodyExt;
 use tokio::sync::mpsc::{Sender, channel};
 
 use crate::error::Reply;
@@ -51,4 +52,9 @@ pub(crate) fn download(response: Response) -> Response {
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
     (headers, response).into_response()
+}
+
+/// Keeps `thing` until the body has been sent or given up.
+pub(crate) fn holding(response: Response, thing: impl Send + 'static) -> Response {
+    response.map(|body| Body::new(body.map_err(move |error| (error, &thing).0)))
 }

@@ -73,11 +73,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             failureThreshold: 360
-          # A restart loses the live sandboxes, so this is patient.
-          livenessProbe:
-            httpGet: {path: /health, port: http}
-            timeoutSeconds: 10
-            failureThreshold: 12
+          # No probe restarts a node that is only slow, since that would lose its live sandboxes.
           # A node that is not ready gets no new sandboxes, and keeps those that it has.
           readinessProbe:
             httpGet: {path: /ready, port: http}

@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use percent_encoding::percent_decode_str;
+use serde::Serialize;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -208,11 +209,11 @@ impl Paging {
     }
 
     /// The first of `items`, by their cursors. With `has_more`, they are not all that there are.
-    pub(crate) fn cut<T>(
+    pub(crate) fn cut<T, U: Serialize>(
         &self,
         mut items: Vec<(String, T)>,
         has_more: bool,
-        show: impl Fn(String, T) -> Value,
+        show: impl Fn(String, T) -> U,
     ) -> Response {
         let has_more = has_more || items.len() > self.limit;
         items.sort_by(|a, b| self.order(&a.0, &b.0));
@@ -222,7 +223,7 @@ impl Paging {
             .filter(|_| has_more)
             .map(|it| [(NEXT_HEADER, it.0.clone())]);
         let shown = items.into_iter().map(|(cursor, item)| show(cursor, item));
-        (next, Json(Value::from_iter(shown))).into_response()
+        (next, Json(Vec::from_iter(shown))).into_response()
     }
 
     fn order(&self, a: &str, b: &str) -> Ordering {

@@ -30,7 +30,6 @@ use self::target::Target;
 use crate::error::{Refusal, Reply};
 use crate::fleet::Fleet;
 use crate::listener::Serve;
-use crate::node::PROBE_HEADER;
 use crate::{health, node, own};
 
 const DAEMON_PORT: u16 = 49983;
@@ -84,11 +83,7 @@ impl Serve for Api {
     async fn route(mut self, mut request: Request) -> Reply<Response> {
         let router = match Target::of(&request, &self.fleet)? {
             None => &mut self.service,
-            Some(Target {
-                port: DAEMON_PORT, ..
-            }) if request.headers().contains_key(PROBE_HEADER) => {
-                return Ok(StatusCode::NO_CONTENT.into_response());
-            }
+            Some(target) if target.is_probe => return Ok(StatusCode::NO_CONTENT.into_response()),
             Some(target) => {
                 let port = target.port;
                 let visit = target.enter(&self.fleet).await?;

@@ -12,6 +12,7 @@ use time::OffsetDateTime;
 use super::{CODE_PORT, DAEMON_PORT};
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
+use crate::node::PROBE_HEADER;
 use crate::request::{Query, header};
 use crate::token::is_same;
 use crate::visit::Visit;
@@ -21,6 +22,8 @@ pub(super) const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
 pub(super) struct Target {
     slot: Arc<Slot>,
     pub(super) port: u16,
+    /// A gateway only asks whether this node has the sandbox of a signature.
+    pub(super) is_probe: bool,
 }
 
 impl Target {
@@ -35,10 +38,15 @@ impl Target {
                     .all()
                     .into_iter()
                     .find(|it| signed.is_by(&it.record().token));
-                (
-                    found.ok_or_else(|| Refusal::unauthorized("the signature is wrong"))?,
-                    DAEMON_PORT,
-                )
+                let slot = found.ok_or_else(|| Refusal::unauthorized("the signature is wrong"))?;
+                if request.headers().contains_key(PROBE_HEADER) {
+                    return Ok(Some(Self {
+                        slot,
+                        port: DAEMON_PORT,
+                        is_probe: true,
+                    }));
+                }
+                (slot, DAEMON_PORT)
             }
             (None, None) => return Ok(None),
         };
@@ -67,7 +75,11 @@ impl Target {
         }
         fleet.admission.count_request(&record.tenant)?;
         drop(record);
-        Ok(Some(Self { slot, port }))
+        Ok(Some(Self {
+            slot,
+            port,
+            is_probe: false,
+        }))
     }
 
     pub(super) async fn enter(self, fleet: &Arc<Fleet>) -> Reply<Visit> {

@@ -1,7 +1,8 @@
 //! The nodes as Kubernetes has them.
 //!
 //! A Service's EndpointSlices have the pods' addresses. A pod that has none yet, or that is gone for
-//! the moment, is in no slice, so the StatefulSet says which there should be.
+//! the moment, is in no slice, so the StatefulSet says which there should be. One whose volume has
+//! yet to be made has stored nothing, and is not missed.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -9,9 +10,10 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
-use futures_util::{Stream, StreamExt, future, stream};
+use futures_util::{Stream, StreamExt, future};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::runtime::watcher::{Config, Event};
 use kube::runtime::{WatchStreamExt, reflector, watcher};
@@ -35,15 +37,20 @@ pub(super) async fn follow(name: String, roster: Arc<Roster>) -> Result<impl Fut
         &client,
         Config::default().fields(&format!("metadata.name={name}")),
     );
+    let claims = watch::<PersistentVolumeClaim>(&client, Config::default());
     Ok(async move {
-        let mut changes = pin!(stream::select(
-            slices.map(|it| (Some(it), None)),
-            sets.map(|it| (None, Some(it)))
-        ));
-        let (mut slices, mut sets) = (None, Vec::new());
-        while let Some((new_slices, new_sets)) = changes.next().await {
-            (slices, sets) = (new_slices.or(slices), new_sets.unwrap_or(sets));
-            slices.iter().for_each(|it| roster.seat(members(it, &sets)));
+        let (mut slices, mut sets, mut claims) = (pin!(slices), pin!(sets), pin!(claims));
+        let mut known = (None, None, None);
+        loop {
+            tokio::select! {
+                Some(it) = slices.next() => known.0 = Some(it),
+                Some(it) = sets.next() => known.1 = Some(it),
+                Some(it) = claims.next() => known.2 = Some(it),
+                else => return,
+            }
+            if let (Some(slices), Some(sets), Some(claims)) = &known {
+                roster.seat(members(slices, sets, claims));
+            }
         }
     })
 }
@@ -76,8 +83,27 @@ where
         })
 }
 
-fn members(slices: &[Arc<EndpointSlice>], sets: &[Arc<StatefulSet>]) -> Vec<Member> {
+fn members(
+    slices: &[Arc<EndpointSlice>],
+    sets: &[Arc<StatefulSet>],
+    claims: &[Arc<PersistentVolumeClaim>],
+) -> Vec<Member> {
+    let is_made = |it: &PersistentVolumeClaim| {
+        it.status
+            .as_ref()
+            .is_some_and(|it| it.phase.as_deref() != Some("Pending"))
+    };
+    let made = Vec::from_iter(
+        claims
+            .iter()
+            .filter(|it| is_made(it))
+            .filter_map(|it| it.metadata.name.as_ref()),
+    );
     let wanted = sets.iter().flat_map(|it| pods_of(it).into_iter().flatten());
+    let wanted = wanted.filter(|pod| {
+        let end = format!("-{}", pod.name);
+        made.iter().any(|it| it.ends_with(&end))
+    });
     let found =
         (slices.iter()).flat_map(|slice| slice.endpoints.iter().filter_map(|it| member(slice, it)));
     // A pod may be in two slices while it moves, and is in one for each kind of address.
@@ -135,8 +161,18 @@ fn the_members_are_the_pods_that_there_are_and_those_that_there_should_be() {
         slice(json!(null)),
     ];
     let set =
-        json!({"metadata": {"name": "n"}, "spec": {"replicas": 2, "selector": {}, "template": {}}});
-    let found = members(&slices, &[from_value(set).unwrap()]);
+        json!({"metadata": {"name": "n"}, "spec": {"replicas": 4, "selector": {}, "template": {}}});
+    let claims = [
+        ("home-n-1", "Bound"),
+        ("home-n-3", "Pending"),
+        ("home-n-4", "Bound"),
+    ]
+    .map(|(name, phase)| json!({"metadata": {"name": name}, "status": {"phase": phase}}));
+    let found = members(
+        &slices,
+        &[from_value(set).unwrap()],
+        &claims.map(|it| from_value(it).unwrap()),
+    );
     let shown = found
         .iter()
         .map(|it| format!("{} {:?} {}", it.name, it.address, it.is_ready));

@@ -13,7 +13,7 @@ use axum::response::Response;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use super::roster::Member;
@@ -21,6 +21,7 @@ use crate::error::{Refusal, Reply, with_causes};
 use crate::fleet::{Usage, lock};
 use crate::node::{REPORT_PATH, Report};
 use crate::request::{Held, MAX_BODY_BYTES, decode, gather};
+use crate::streaming::holding;
 use crate::{NodeName, relay};
 
 const CONNECT_TIME: Duration = Duration::from_secs(3);
@@ -28,6 +29,8 @@ const REPORT_TIME: Duration = Duration::from_secs(5);
 /// Less than a node leaves a connection idle.
 const IDLE_TIME: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 64;
+/// Each takes one of the node's connections, even if its client has them all on one.
+const MAX_REQUESTS: usize = 1536;
 /// Four of these end a stream whose node has lost its power.
 const KEEPALIVE_TIME: Duration = Duration::from_secs(5);
 
@@ -35,6 +38,7 @@ pub(super) struct Link {
     pub(super) name: NodeName,
     pub(super) address: Option<SocketAddr>,
     client: Client<HttpConnector, Body>,
+    room: Arc<Semaphore>,
     is_ready: AtomicBool,
     standing: watch::Sender<Standing>,
     report: Mutex<Option<Arc<Report>>>,
@@ -61,24 +65,28 @@ impl Standing {
 }
 
 /// Why a node has not answered.
-pub(super) struct Silence {
-    node: NodeName,
-    /// Whether it may have acted all the same.
-    pub(super) was_sent: bool,
+pub(super) enum Silence {
+    Down(NodeName),
+    Crowded(NodeName),
+    /// It may have acted all the same.
+    Cut(NodeName),
 }
 
 impl From<Silence> for Refusal {
-    fn from(Silence { node, was_sent }: Silence) -> Self {
-        match was_sent {
-            true => Self::new(
+    fn from(silence: Silence) -> Self {
+        match silence {
+            Silence::Down(node) => Self::busy(format_args!(
+                "the node {node} is down; what it has paused or stored comes back with it"
+            )),
+            Silence::Crowded(node) => Self::busy(format_args!(
+                "the gateway has {MAX_REQUESTS} requests open to the node {node}"
+            )),
+            Silence::Cut(node) => Self::new(
                 StatusCode::BAD_GATEWAY,
                 format_args!(
                     "the node {node} failed during the request, which may have taken effect"
                 ),
             ),
-            false => Self::busy(format_args!(
-                "the node {node} is down; what it has paused or stored comes back with it"
-            )),
         }
     }
 }
@@ -106,6 +114,7 @@ impl Link {
             name: member.name,
             address: member.address,
             client,
+            room: Semaphore::new(MAX_REQUESTS).into(),
             is_ready: member.is_ready.into(),
             standing: watch::Sender::new(standing),
             report: Mutex::default(),
@@ -147,23 +156,22 @@ impl Link {
         .await;
     }
 
-    pub(super) fn silence(&self, was_sent: bool) -> Silence {
-        Silence {
-            node: self.name.clone(),
-            was_sent,
-        }
-    }
-
     /// The request must be [of HTTP/1.1](relay::as_http1). Both bodies are streamed.
     pub(super) async fn send(&self, request: Request) -> Result<Response, Silence> {
+        let (name, mut standing) = (|| self.name.clone(), self.standing.subscribe());
         if self.is_down() {
-            return Err(self.silence(false));
+            return Err(Silence::Down(name()));
         }
-        let mut standing = self.standing.subscribe();
+        let place = self.room.clone().try_acquire_owned();
+        let place = place.map_err(|_| Silence::Crowded(name()))?;
         tokio::select! {
             biased;
-            answer = self.deliver(request) => answer.map_err(|it| self.silence(it.was_sent)),
-            _ = standing.wait_for(|it| it.is_out()) => Err(self.silence(true)),
+            answer = self.deliver(request) => match answer {
+                Ok(answer) => Ok(holding(answer, place)),
+                Err(fault) if fault.was_sent => Err(Silence::Cut(name())),
+                Err(_) => Err(Silence::Down(name())),
+            },
+            _ = standing.wait_for(|it| it.is_out()) => Err(Silence::Cut(name())),
         }
     }
 
@@ -184,9 +192,7 @@ impl Link {
                 self.placed.store(0, Relaxed);
                 (Standing::Answering, String::new())
             }
-            Err(fault) if fault.was_sent && self.is_ready.load(Relaxed) && !self.is_down() => {
-                (Standing::Silent, fault.why)
-            }
+            Err(fault) if fault.was_sent && !self.is_down() => (Standing::Silent, fault.why),
             Err(fault) => (Standing::Down, fault.why),
         };
         let is_news = |it: &mut Standing| {

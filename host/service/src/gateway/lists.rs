@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::response::Response;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::question::{Canvass, Question};
@@ -21,9 +22,11 @@ use crate::request::decode;
 pub(super) async fn page(roster: &Roster, question: &Question) -> Reply<Response> {
     let paging = Paging::of(&question.query())?;
     let canvass = question.canvass(roster.all()).await?;
-    let placed = items::<Vec<Map<String, Value>>>(&canvass)?.map(|mut item| {
-        let cursor = item.remove(CURSOR_FIELD).unwrap_or_default();
-        (cursor.as_str().unwrap_or_default().to_owned(), item)
+    let placed = items::<Vec<BTreeMap<String, Box<RawValue>>>>(&canvass)?.map(|mut item| {
+        let cursor = item
+            .remove(CURSOR_FIELD)
+            .and_then(|it| decode(it.get().as_bytes()).ok());
+        (cursor.unwrap_or_default(), item)
     });
     let has_more = canvass
         .answers
@@ -31,7 +34,7 @@ pub(super) async fn page(roster: &Roster, question: &Question) -> Reply<Response
         .any(|it| it.headers.contains_key(NEXT_HEADER));
     Ok(canvass
         .missing
-        .tell(paging.cut(placed.collect(), has_more, |_, item| item.into())))
+        .tell(paging.cut(placed.collect(), has_more, |_, item| item)))
 }
 
 pub(super) async fn artifacts(roster: &Roster, question: &Question) -> Reply<Response> {

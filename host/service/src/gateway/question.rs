@@ -16,6 +16,7 @@ use super::link::{Link, read};
 use crate::error::{Refusal, Reply};
 use crate::node::PROBE_HEADER;
 use crate::request::{Held, MAX_BODY_BYTES, Query, gather};
+use crate::streaming::holding;
 
 /// Names the nodes whose part an answer lacks.
 const MISSING_HEADER: &str = "keiki-missing-nodes";
@@ -90,6 +91,11 @@ impl Question {
             body: Bytes::new(),
             held: self.held.clone(),
         })
+    }
+
+    /// What was read for `answer` counts for as long as that waits for its client.
+    pub(super) fn answer(self, answer: Response) -> Response {
+        holding(answer, self.held)
     }
 
     pub(super) fn query(&self) -> Query {

@@ -72,10 +72,11 @@ impl Gateway {
                 return Operator::check(&tenant, &self.operator)
                     .map(|_| self.metrics().into_response());
             }
+            ("POST", ["templates"]) => placement::builder(roster, &tenant)?,
             route => {
-                return self
-                    .among_nodes(&tenant, &Question::of(request, held).await?, path, route)
-                    .await;
+                let question = Question::of(request, held).await?;
+                let answer = self.among_nodes(&question, path, route).await?;
+                return Ok(question.answer(answer));
             }
         };
         Ok(link.send(request).await?)
@@ -83,7 +84,6 @@ impl Gateway {
 
     async fn among_nodes(
         &self,
-        tenant: &str,
         question: &Question,
         path: &str,
         route: (&str, &[&str]),
@@ -91,9 +91,6 @@ impl Gateway {
         let roster = &*self.roster;
         match route {
             ("POST", ["sandboxes" | "run"]) => placement::create(roster, question).await,
-            ("POST", ["templates"]) => Ok(placement::builder(roster, tenant, question)?
-                .send(question.request())
-                .await?),
             ("GET", ["sandboxes" | "snapshots"]) => lists::page(roster, question).await,
             ("GET", ["artifacts"]) => lists::artifacts(roster, question).await,
             ("GET", ["secrets"]) => lists::secrets(roster, question).await,
@@ -124,7 +121,12 @@ impl Gateway {
     /// A name's latest snapshot, or else every build of its template.
     async fn remove_source(&self, question: &Question, name: &str) -> Reply<Response> {
         let name = percent_decode_str(name).decode_utf8_lossy();
-        let mut holders = placement::holders(&self.roster, question, &name).await?;
+        let (mut holders, missing) = placement::holders(&self.roster, question, &name).await?;
+        if let Some(names) = missing.names() {
+            return Err(Refusal::busy(format_args!(
+                "nothing is removed, since the latest of that name may be on {names}; ask again when those are back"
+            )));
+        }
         holders.sort_by_key(|it| std::cmp::Reverse(it.0));
         if let Some((Source::Snapshot(_), _)) = holders.first() {
             holders.truncate(1);

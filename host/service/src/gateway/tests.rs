@@ -126,7 +126,10 @@ async fn a_sandbox_goes_to_the_best_node_that_takes_it() {
         let asked = AtomicUsize::new(0);
         let rig = Rig::new(&names, move |name, _| {
             match asked.fetch_add(1, Relaxed) < refusing {
-                true => Err(Refusal::busy("no")),
+                true => Err(Refusal::new(
+                    StatusCode::from_u16([0, 429, 500, 503][refusing]).unwrap(),
+                    "no",
+                )),
                 false => say(name),
             }
         });
@@ -169,6 +172,7 @@ async fn a_tenants_name_stands_for_its_latest_snapshot_on_any_node() {
     )
     .await;
     assert_eq!(rig.create("mine").await, "busy");
+    assert_eq!(rig.ask("DELETE /templates/mine", json!({})).await.0, 503);
     assert_eq!(
         rig.create("other").await["message"],
         "not found, but these nodes did not answer: down"
