@@ -126,13 +126,13 @@ impl Selector {
 }
 
 async fn start(visit: Visit, headers: HeaderMap, request: Envelopes) -> Response {
-    rpc::stream(|out| async move {
+    let answer = request.answer(|asked, out| async move {
         let Start {
             process: config,
             pty,
             tag,
             stdin,
-        } = request.only().await?;
+        } = asked;
         if json!((&config, &tag)).to_string().len() > MAX_CONFIG_BYTES {
             return Err(Refusal::bad(format_args!(
                 "process: it has over {} KiB",
@@ -164,12 +164,12 @@ async fn start(visit: Visit, headers: HeaderMap, request: Envelopes) -> Response
         });
         let feed = visit.run(job, role).await?;
         relay(feed, has_terminal, &out).await
-    })
+    });
+    answer.await
 }
 
 async fn connect(visit: Visit, request: Envelopes) -> Response {
-    rpc::stream(|out| async move {
-        let About { process, .. } = request.only().await?;
+    let answer = request.answer(|About { process, .. }, out| async move {
         let joining = visit.handle.call(move |keeper| {
             let (id, process) = process.find(keeper)?;
             Ok((process, keeper.follow(id)?))
@@ -178,7 +178,8 @@ async fn connect(visit: Visit, request: Envelopes) -> Response {
         out.send(json!({"event": {"start": {"pid": process.pid}}}))
             .await;
         relay(feed, process.has_terminal, &out).await
-    })
+    });
+    answer.await
 }
 
 async fn relay(mut feed: Feed, has_terminal: bool, out: &Messages) -> Reply<()> {

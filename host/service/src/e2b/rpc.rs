@@ -121,8 +121,25 @@ impl Envelopes {
             .ok_or_else(|| Refusal::bad("the request has no message"))
     }
 
-    /// A client of HTTP/1 waits for its request to be read to the end.
-    pub(super) async fn only<T: DeserializeOwned>(mut self) -> Reply<T> {
+    /// Answers a call that has one message with a [`stream`].
+    ///
+    /// The request is read to its end first. A client of HTTP/1 waits for that, or gives up sending
+    /// when it sees the answer's head.
+    pub(super) async fn answer<T: DeserializeOwned + Send + 'static, F>(
+        mut self,
+        work: impl FnOnce(T, Messages) -> F,
+    ) -> Response
+    where
+        F: Future<Output = Reply<()>> + Send + 'static,
+    {
+        let message = self.only().await;
+        stream(|out| {
+            let work = message.map(|it| work(it, out));
+            async move { work?.await }
+        })
+    }
+
+    async fn only<T: DeserializeOwned>(&mut self) -> Reply<T> {
         let message = self.first().await?;
         match self.chunks.next().await?.is_none_or(|it| it.is_empty()) && self.buffer.is_empty() {
             true => Ok(message),
@@ -171,4 +188,20 @@ fn envelope(flags: u8, message: &Value) -> Vec<u8> {
         text.as_bytes(),
     ]
     .concat()
+}
+
+#[tokio::test]
+async fn no_answer_begins_before_its_request_has_come() {
+    use futures_util::{FutureExt, stream};
+    let body = axum::body::Body::from_stream(stream::pending::<std::io::Result<Vec<u8>>>());
+    let request = Request::builder().header("content-type", "application/connect+json");
+    let request = Envelopes::from_request(request.body(body).unwrap(), &())
+        .await
+        .unwrap();
+    assert!(
+        request
+            .answer(|_: Value, _| async { Ok(()) })
+            .now_or_never()
+            .is_none()
+    );
 }

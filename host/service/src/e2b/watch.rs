@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::filesystem::{describe, examine, kind};
-use super::rpc::{self, Answer, Envelopes, KEEPALIVE_TIME};
+use super::rpc::{Answer, Envelopes, KEEPALIVE_TIME};
 use crate::error::{Refusal, Reply};
 use crate::fleet::lock;
 use crate::keeper::{FileTask, take_message};
@@ -131,8 +131,8 @@ impl Watcher {
 }
 
 async fn stream(visit: Visit, request: Envelopes) -> Response {
-    rpc::stream(|out| async move {
-        let mut watcher = Watcher::start(&visit, request.only().await?).await?;
+    let answer = request.answer(|asked, out| async move {
+        let mut watcher = Watcher::start(&visit, asked).await?;
         out.send(json!({"start": {}})).await;
         loop {
             match watcher.take() {
@@ -147,7 +147,8 @@ async fn stream(visit: Visit, request: Envelopes) -> Response {
                 },
             }
         }
-    })
+    });
+    answer.await
 }
 
 async fn create(visit: Visit, Payload(about): Payload<About>) -> Answer {
