@@ -19,4 +19,4 @@ target/release/keiki template build base
 export PYTHONPATH=$PWD/clients/python:$PWD/tests/service
 cd tests/cluster
 exec unshare ${as_root:+"$as_root"} --net --pid --mount-proc --kill-child \
-    ../../target/venv/bin/python -B -m unittest --verbose --failfast story
+    ../../target/venv/bin/python -B -W ignore::ResourceWarning -m unittest --verbose --failfast story

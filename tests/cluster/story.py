@@ -13,7 +13,7 @@ import sys
 import unittest
 
 import httpx
-from e2b import SandboxException, SandboxNotFoundException
+from e2b import SandboxException, SandboxNotFoundException, ServiceBusyException
 from e2b_code_interpreter import Sandbox
 from keiki import Client, MissingNodes
 from kubelet import Kubelet
@@ -164,7 +164,9 @@ class Story(unittest.TestCase):
         victim.process.kill()
         await_nodes("down", 1)
         for call in lost.get_info, lambda: lost.commands.run("true"), lambda: lost.run_code("1"):
-            self.assertRaisesRegex(SandboxException, "the node keiki-node-1 is down", call)
+            with self.assertRaises((SandboxException, ServiceBusyException)) as failure:
+                call()
+            self.assertIn("the node keiki-node-1 is down", str(failure.exception))
         self.assertTrue(recall(first) and recall(third))
         self.assertNotIn(1, {node_of(it) for it in self.sandboxes(2)})
         url = gateway()["api_url"]

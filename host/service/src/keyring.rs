@@ -125,8 +125,8 @@ impl Handed {
 
     /// No fault quotes its line, which may be a key with a slip in it.
     fn add(&mut self, tenant: &str, path: &Path, text: &str, shared: &mut Vec<String>) {
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-        for (number, line) in (1..).zip(lines) {
+        let lines = text.trim_start_matches('\u{feff}').lines();
+        for (number, line) in (1..).zip(lines.flat_map(|it| it.split('\r')).map(str::trim)) {
             let digits = |prefix| {
                 (line.strip_prefix(prefix)).filter(|it| it.bytes().all(|it| it.is_ascii_hexdigit()))
             };
