@@ -7,6 +7,7 @@
 # make test-hosts  sandboxes on an emulated Intel processor and on an older kernel
 # make test-cluster  the Helm chart, three nodes and two gateways on a real control plane
 # make image    the container image, as the OCI layout target/image
+# make dist     a tarball and a .deb in target/dist, with the kernels and the python template
 # make fuzz     run each fuzz target, or only FUZZ_TARGET, for FUZZ_SECONDS (600)
 # make install  copy the programs to $(DESTDIR)$(PREFIX)/bin
 
@@ -21,7 +22,7 @@ TESTED := KEIKI_TESTED_PROGRAM="$(BUILT)/keiki" KEIKI_LAUNCHER="$(BUILT)/keiki-l
 # Where rustup puts cargo: for a shell that was started before it did, or a distribution's older one.
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 
-.PHONY: all programs demo test lint soak fuzz test-heavy test-hosts test-cluster image install install-apparmor
+.PHONY: all programs demo test lint soak fuzz test-heavy test-hosts test-cluster image dist install install-apparmor
 .NOTPARALLEL:
 
 all: programs
@@ -68,6 +69,9 @@ test-cluster: image
 
 image: test-tools all
 	@scripts/image.sh
+
+dist: all
+	@scripts/dist.sh
 
 # `sudo make install` installs what is built, and leaves no files of root's in the checkout.
 install: $(if $(SUDO_USER),,programs)

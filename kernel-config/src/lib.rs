@@ -14,8 +14,7 @@ mod source;
 
 use std::path::{Path, PathBuf};
 
-use keiki_toolchain::Job;
-use keiki_toolchain::cache::{self, copy_shipped};
+use keiki_toolchain::{Job, cache};
 
 pub use config::{CONTAINERS, REQUIRED};
 pub use inspect::missing_options;
@@ -133,9 +132,6 @@ pub fn build_from(
     let extra = config::settings_of(extra_fragment)?;
     let entry = format!("kernel-{}", fingerprint_with(&extra));
     let directory = cache::get_or_build(cache_dir, &entry, job, |workshop| {
-        if copy_shipped(&entry, &workshop.output)? {
-            return Ok(());
-        }
         compile::find_tools()?;
         let tree = source.unpack(&workshop.scratch, job)?;
         patches::apply(&tree, job)?;

@@ -23,7 +23,8 @@ pub struct Workshop {
     pub output: PathBuf,
 }
 
-/// Returns the directory `cache_dir/name`, calling `build` to fill it if it does not exist.
+/// Returns the directory `cache_dir/name`, calling `build` to fill it if it does not exist and
+/// was not [`shipped`].
 ///
 /// If another thread or process is building the same entry, this waits for it.
 pub fn get_or_build<E: From<Error>>(
@@ -43,7 +44,10 @@ pub fn get_or_build<E: From<Error>>(
     let claim = Claim::wait_for(&cache_dir.join(format!("{name}{PARTIAL_SUFFIX}")), job)?;
     if !entry.is_dir() {
         let workshop = claim.furnish().cannot("prepare", &claim.path)?;
-        build(&workshop)?;
+        match shipped(name) {
+            Some(shipped) => copy_files(&shipped, &workshop.output)?,
+            None => build(&workshop)?,
+        }
         job.check()?;
         sync_tree(&workshop.output)
             .and_then(|()| fs::rename(&workshop.output, &entry))
@@ -53,21 +57,20 @@ pub fn get_or_build<E: From<Error>>(
     Ok(entry)
 }
 
-/// Fills `output` with the files of the entry `name` that was installed with this program, in
-/// `share/keiki` beside its `bin`. Returns whether there is one.
-///
-/// It is copied so that what refers to it outlasts an upgrade.
-pub fn copy_shipped(name: &str, output: &Path) -> Result<bool, Error> {
-    let program = std::env::current_exe().unwrap_or_default();
-    let shipped = (program.ancestors().nth(2)).map(|it| it.join("share/keiki").join(name));
-    let Some(shipped) = shipped.filter(|it| it.is_dir()) else {
-        return Ok(false);
-    };
-    for entry in fs::read_dir(&shipped).cannot("list", &shipped)? {
-        let entry = entry.cannot("list", &shipped)?;
-        fs::copy(entry.path(), output.join(entry.file_name())).cannot("copy", entry.path())?;
+/// The entry `name` that was installed with this program, in `share/keiki` beside its `bin`.
+pub fn shipped(name: &str) -> Option<PathBuf> {
+    let program = std::env::current_exe().ok()?;
+    let entry = program.ancestors().nth(2)?.join("share/keiki").join(name);
+    entry.is_dir().then_some(entry)
+}
+
+/// A copy, unlike a link, lets what refers to it outlast an upgrade.
+fn copy_files(from: &Path, to: &Path) -> Result<(), Error> {
+    for entry in fs::read_dir(from).cannot("list", from)? {
+        let entry = entry.cannot("list", from)?;
+        fs::copy(entry.path(), to.join(entry.file_name())).cannot("copy", entry.path())?;
     }
-    Ok(true)
+    Ok(())
 }
 
 /// Removes what killed builds left. Whatever cannot be removed only takes space.

@@ -8,6 +8,7 @@ mod door;
 mod file;
 mod gateway;
 mod host;
+mod manual;
 mod mcp;
 mod network;
 mod process;
@@ -84,6 +85,14 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Say what this host has and lacks, and how to mend it
     Doctor,
+    /// Print a shell's completions for keiki
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages of keiki's programs, for a package
+    #[command(hide = true)]
+    ManPages { directory: std::path::PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -116,6 +125,8 @@ fn main() -> ExitCode {
         Command::Audit(command) => audit::main(&command),
         Command::Bench(args) => bench::main(&args, cli.host, &signals),
         Command::Doctor => doctor::main(cli.host),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::ManPages { directory } => manual::pages(&directory),
     };
     // Whatever was interrupted has failed for that reason.
     let status = result.unwrap_or_else(|error| signals.status().unwrap_or_else(|| fail(&error)));

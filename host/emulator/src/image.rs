@@ -28,9 +28,12 @@ const MODULES: [&str; 6] = [
 ];
 
 /// Part of the cache's key: change it when the files below come to be made differently.
-const FORMAT_VERSION: &str = "2";
+const FORMAT_VERSION: &str = "3";
 const KERNEL_FILE: &str = "vmlinux";
 const MODULES_FILE: &str = "modules.cpio";
+/// These two are for whoever passes the kernel on, and so must say how to get its source.
+const CONFIG_FILE: &str = "config";
+const PACKAGE_FILE: &str = "package";
 
 const AGENT: &[u8] = include_bytes!(env!("AGENT_BINARY"));
 
@@ -80,8 +83,12 @@ fn build(shop: &Workshop, job: &Job) -> Result<(), keiki_toolchain::Error> {
     let vmlinux = package.vmlinux().cannot("read", &deb.path)?;
     job.check()?;
     let modules = package.modules(&MODULES).cannot("read", &deb.path)?;
+    let config = package.config().cannot("read", &deb.path)?;
+    let origin = format!("{} {}\n", deb.name, deb.version);
 
     fs::write(shop.output.join(KERNEL_FILE), vmlinux)
+        .and_then(|()| fs::write(shop.output.join(CONFIG_FILE), config))
+        .and_then(|()| fs::write(shop.output.join(PACKAGE_FILE), origin))
         .and_then(|()| archive(&modules, File::create(shop.output.join(MODULES_FILE))?))
         .cannot("write to", &shop.output)
 }

@@ -44,8 +44,20 @@ impl Package {
 
     /// The kernel as a boot loader takes it.
     pub fn bzimage(&self) -> io::Result<Vec<u8>> {
-        let image = self.0.iter().find(|(name, _)| name.starts_with("vmlinuz_"));
-        fs::read(image.ok_or_else(|| lacks("kernel"))?.1)
+        self.read_boot_file("vmlinuz")
+    }
+
+    /// The kernel's configuration.
+    pub(crate) fn config(&self) -> io::Result<Vec<u8>> {
+        self.read_boot_file("config")
+    }
+
+    /// Reads `/boot/KIND-VERSION`.
+    fn read_boot_file(&self, kind: &str) -> io::Result<Vec<u8>> {
+        let is_in_boot = |path: &Path| path.parent().is_some_and(|it| it.ends_with("boot"));
+        let mut files = self.0.iter().filter(|(_, path)| is_in_boot(path));
+        let file = files.find(|(name, _)| name.starts_with(kind));
+        fs::read(file.ok_or_else(|| lacks(kind))?.1)
     }
 
     /// The kernel as an ELF file, which QEMU enters by PVH.

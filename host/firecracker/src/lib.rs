@@ -32,6 +32,12 @@ pub use process::main;
 /// The release of Firecracker whose interface this is. Clients choose their requests by it.
 const VERSION: &str = "1.16.1";
 
+/// The options of `keiki-vmm` and of `keiki-jailer`.
+pub fn command_lines() -> [clap::Command; 2] {
+    use clap::CommandFactory;
+    [args::Args::command(), jailer::Args::command()]
+}
+
 /// A panic ends the process, so no thread ever meets a poisoned lock.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

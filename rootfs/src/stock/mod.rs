@@ -11,7 +11,7 @@ use std::fs::File;
 use std::thread;
 use std::time::Duration;
 
-use keiki_toolchain::{IoContext, Job};
+use keiki_toolchain::{IoContext, Job, cache};
 
 use self::recipe::Recipe;
 pub use self::recipe::SUITE;
@@ -88,13 +88,26 @@ fn build(recipe: &Recipe, store: &Store, job: &Job<'_>) -> Result<Memo> {
         return Ok(memo);
     }
     let archive = scratch.path().join("root.tar");
-    assemble::assemble(recipe, scratch.path(), &archive, job)?;
+    match shipped_layer(&key) {
+        Some((shipped, layer)) => {
+            let mut file = File::create(&archive).cannot("write", &archive)?;
+            shipped.export(&layer, &mut file, job)?;
+        }
+        None => assemble::assemble(recipe, scratch.path(), &archive, job)?,
+    }
     let layer = store.import(&mut File::open(&archive).cannot("read", &archive)?, job)?;
     let memo = Memo {
         layers: vec![layer],
         note: String::new(),
     };
     store.remember(&key, &memo).map(|()| memo)
+}
+
+/// What the recipe gave when this program was packaged, and the read-only store that has it.
+fn shipped_layer(key: &str) -> Option<(Store, LayerId)> {
+    let store = Store::new(cache::shipped("images")?);
+    let layer = store.recall(key)?.layers.pop()?;
+    Some((store, layer))
 }
 
 /// Waits for any other build of `key`. Where locks exclude nothing both build, and both succeed.

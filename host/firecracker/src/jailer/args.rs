@@ -9,7 +9,7 @@ use rustix::process::Resource;
 /// Runs keiki-vmm in a jail, with the command line of Firecracker's jailer.
 #[derive(Parser)]
 #[command(name = "keiki-jailer", version)]
-pub(super) struct Args {
+pub(crate) struct Args {
     /// The machine's name: up to 64 letters, digits and hyphens
     #[arg(long, value_parser = crate::args::id, allow_hyphen_values = true)]
     pub(super) id: String,

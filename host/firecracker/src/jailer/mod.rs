@@ -16,7 +16,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use rustix::time::ClockId;
 
-use self::args::Args;
+pub(crate) use self::args::Args;
 use self::root::Root;
 use crate::error::{Context, Result, refuse};
 use crate::{exit, microseconds};
