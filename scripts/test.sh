@@ -5,4 +5,4 @@ cd "$(dirname "$0")/.."
 set -x
 
 (cd guest-init/drivers && ../../target/venv/bin/python -B -m unittest discover)
-cargo test --workspace --locked
+cargo test --workspace --locked --no-fail-fast

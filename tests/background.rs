@@ -100,7 +100,7 @@ fn the_command_line_reaches_a_snapshots_processes_and_files() {
     says(&mut keiki("file move s /tmp/a/new /tmp/b/moved"));
     says(&mut keiki("file remove s /tmp/a"));
     assert_eq!(says(&mut keiki("file read s /tmp/b/moved")), "contents\n");
-    assert!(says(&mut keiki("file stat s /tmp/b/moved")).contains("\"size\": 9"));
+    assert!(says(&mut keiki("file stat s /tmp/b/moved")).contains("\"bytes\": 9"));
     let listed = says(&mut keiki("file list --recursive s /tmp"));
     assert_eq!(
         Vec::from_iter(listed.lines().flat_map(|it| it.rsplit(' ').next())),

@@ -106,7 +106,7 @@ fn the_suites_of_the_api_report_their_measures() {
 
 fn the_fs_suite_compares_both_modes_with_virtiofsd() {
     let (output, home) = (tempfile::tempdir().unwrap(), crate::fixture::bare().0);
-    let small = "--memory 128M --runs 1 --file-mib 1 --source-files 25 --walked-files 50";
+    let small = "--memory 128M --runs 1 --file-size 1M --source-files 25 --walked-files 50";
     let mut command = bench(&format!("fs --template bare {small}"), &output);
     let (status, table, stderr) = run(command.env("KEIKI_HOME", home.path()));
     assert_eq!(status, Some(0), "{stderr}");

@@ -28,7 +28,7 @@ struct Host {
 impl Host {
     fn connect(sandbox: &mut Sandbox) -> Self {
         Self {
-            stream: sandbox.connect(PORT).unwrap(),
+            stream: sandbox.connect_to_vsock(PORT).unwrap(),
             decoder: Decoder::new(),
         }
     }

@@ -179,7 +179,7 @@ server.bind((socket.VMADDR_CID_ANY, 5000))
 server.listen()";
     eval(&mut sandbox, listen);
     let before = own_kib(&mut sandbox);
-    let _unread = sandbox.connect(5000).unwrap();
+    let _unread = sandbox.connect_to_vsock(5000).unwrap();
     let flood = "print('ready', flush=True)
 for port in range(300):
     with socket.socket(socket.AF_VSOCK) as caller:

@@ -65,7 +65,7 @@ fn files_are_described_listed_moved_and_removed_with_the_users_rights() {
     let mut files = sandbox.files();
     let file = files.stat("/tmp/t/a/f").unwrap();
     assert_eq!(
-        (file.kind, file.size, file.mode, file.uid),
+        (file.kind, file.bytes, file.mode, file.uid),
         (FileKind::File, 3, 0o750, 1000)
     );
     assert_eq!(

@@ -31,8 +31,10 @@ mod intruder;
 mod jail;
 mod javascript;
 mod machines;
+mod manual;
 mod memory;
 mod network;
+mod pages;
 mod patches;
 mod pool;
 mod ports;
@@ -104,6 +106,7 @@ fn trials() -> Vec<Trial> {
         jail::TESTS,
         javascript::TESTS,
         machines::TESTS,
+        manual::TESTS,
         memory::TESTS,
         network::TESTS,
         network::tools::TESTS,

@@ -83,7 +83,7 @@ fn a_run_writes_its_patch_and_its_files() {
         status == Some(3) && stderr.contains("1 new file that git ignores"),
         "{stderr}"
     );
-    let changes = json!({ "written": ["src/a"], "deleted": ["old"], "withheld": [], "ignored": 1 });
+    let changes = json!({ "written": ["src/a"], "deleted": ["old"], "withheld": {}, "ignored": 1 });
     assert_eq!(
         serde_json::from_str::<Value>(&stdout).unwrap()["changes"],
         changes

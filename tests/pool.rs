@@ -30,7 +30,7 @@ fn each_clone_is_handed_out_once_and_replaced() {
     let (pool, mut seen) = (full(2), HashSet::new());
     for _ in 0..5 {
         pool.wait_until_full().unwrap();
-        let waiting = pool.ready();
+        let waiting = pool.ready_pids();
         let mut sandbox = pool.claim(&Options::default()).unwrap();
         assert_eq!((sandbox.pid(), waiting.len()), (waiting[0], 2));
         assert_eq!(
@@ -43,7 +43,7 @@ fn each_clone_is_handed_out_once_and_replaced() {
 
 fn the_workspace_is_bound_at_the_claim() {
     let pool = full(3);
-    let waiting = pool.ready();
+    let waiting = pool.ready_pids();
     for (mode, outcome) in [
         (WorkspaceMode::Copy, "written"),
         (WorkspaceMode::ReadOnly, "refused"),
@@ -75,7 +75,7 @@ fn an_empty_pool_gives_a_cold_clone() {
 
 fn a_clone_that_died_waiting_is_passed_over() {
     let pool = full(2);
-    let waiting = pool.ready();
+    let waiting = pool.ready_pids();
     let victim = Pid::from_raw(waiting[0]).unwrap();
     let exit = Exits::new([victim]);
     kill_process(victim, Signal::KILL).unwrap();
@@ -89,12 +89,12 @@ fn a_clone_that_died_waiting_is_passed_over() {
 
 fn a_bad_workspace_costs_the_pool_nothing() {
     let (pool, parent) = (full(1), tempfile::tempdir().unwrap());
-    let waiting = pool.ready();
+    let waiting = pool.ready_pids();
     let mut options = Options::default();
     options.workspace = Some(parent.path().join("missing"));
     let refusal = pool.claim(&options).err().unwrap();
     assert!(refusal.to_string().contains("missing"), "{refusal}");
-    assert_eq!(pool.ready(), waiting);
+    assert_eq!(pool.ready_pids(), waiting);
 }
 
 fn sandboxes_outlive_their_thread_and_their_launcher() {

@@ -181,10 +181,7 @@ fn large_mounted_and_early_changes_are_named_and_secrets_are_not() {
     let (data, project) = (project(&[("set", "one")]), project(&files));
     on_host(project.path(), "truncate -s 17M large");
     let mut options = options(project.path(), WorkspaceMode::Copy);
-    options.mounts.push(Mount {
-        directory: data.path().into(),
-        path: "/data".into(),
-    });
+    options.mounts.push(Mount::new(data.path(), "/data"));
     let mut source = warm().spawn(&options).unwrap();
     sh(
         &mut source,

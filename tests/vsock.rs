@@ -53,7 +53,7 @@ fn echoing() -> Sandbox {
 fn serve_once(sandbox: &mut Sandbox, code: &str) -> (JobId, UnixStream) {
     let code = format!("{LISTEN}\nprint('ready')\npeer, _ = server.accept()\n{code}");
     let id = start_until_ready(sandbox, &with_input(Job::code(code)));
-    (id, sandbox.connect(PORT).unwrap())
+    (id, sandbox.connect_to_vsock(PORT).unwrap())
 }
 
 /// Sends `data` through an echo server, and runs `meanwhile` halfway through reading it back.
@@ -74,7 +74,7 @@ fn assert_echoed(stream: &UnixStream, data: &[u8], meanwhile: impl FnOnce()) {
 
 fn a_bulk_transfer_survives_readers_that_pause() {
     let mut sandbox = echoing();
-    let stream = sandbox.connect(PORT).unwrap();
+    let stream = sandbox.connect_to_vsock(PORT).unwrap();
     assert_echoed(&stream, &pattern(32 << 20), || {
         drop(sh(&mut sandbox, "sleep 1"))
     });
@@ -112,26 +112,33 @@ fn a_reply_follows_a_half_close() {
 
 fn a_port_with_no_listener_is_refused() {
     let mut sandbox = sandbox();
-    assert_eq!(sandbox.connect(PORT).unwrap().read(&mut [0]).unwrap(), 0);
+    assert_eq!(
+        sandbox
+            .connect_to_vsock(PORT)
+            .unwrap()
+            .read(&mut [0])
+            .unwrap(),
+        0
+    );
 }
 
 fn clients_that_vanish_do_no_harm() {
     let mut sandbox = echoing();
     for _ in 0..200 {
-        let mut stream = sandbox.connect(PORT).unwrap();
+        let mut stream = sandbox.connect_to_vsock(PORT).unwrap();
         stream.write_all(b"half of a fra").unwrap();
         stream.read_exact(&mut [0]).unwrap();
         stream.write_all(b"me that nobody reads back").unwrap();
     }
     assert_eq!(sh(&mut sandbox, "echo alive"), "alive\n");
-    assert_echoed(&sandbox.connect(PORT).unwrap(), b"whole", || {});
+    assert_echoed(&sandbox.connect_to_vsock(PORT).unwrap(), b"whole", || {});
 }
 
 fn a_save_under_traffic_disturbs_neither_source_nor_copy() {
     let mut source = echoing();
     eval(&mut source, ESCAPE_THE_FREEZER);
     let chatter = source.start(&Job::command(["seq", "300000"])).unwrap();
-    let stream = source.connect(PORT).unwrap();
+    let stream = source.connect_to_vsock(PORT).unwrap();
     let mut saved = None;
     assert_echoed(&stream, &pattern(4 << 20), || {
         saved = Some(save(&mut source))
@@ -145,7 +152,11 @@ fn a_save_under_traffic_disturbs_neither_source_nor_copy() {
     );
 
     let mut copy = spawn(&saved.unwrap().1);
-    assert_echoed(&copy.connect(PORT).unwrap(), &pattern(1 << 20), || {});
+    assert_echoed(
+        &copy.connect_to_vsock(PORT).unwrap(),
+        &pattern(1 << 20),
+        || {},
+    );
     // The thread that served the source's connection has been told of its end.
     eval(
         &mut copy,

@@ -266,12 +266,10 @@ fn data_sets_are_mounted_read_only_beside_a_moved_workspace() {
     }
     let mut options = options(project.path(), WorkspaceMode::Copy);
     options.workspace_path = Some("/home/user/app".into());
-    options.mounts = Vec::from([("set", "/home/user/app/in"), ("", "/data")].map(
-        |(directory, path)| Mount {
-            directory: data.path().join(directory),
-            path: path.into(),
-        },
-    ));
+    options.mounts = Vec::from(
+        [("set", "/home/user/app/in"), ("", "/data")]
+            .map(|(directory, path)| Mount::new(data.path().join(directory), path)),
+    );
     let look = "pwd; ls; cat in/rows /data/set/rows; grep -c hush /data/.env || :";
     let expected = "/home/user/app\nbig.bin\nin\nnotes.txt\n1,2\n1,2\n0\n";
     let pool = Pool::new(warm().clone(), 1).unwrap();

@@ -10,6 +10,8 @@
 //! // The crate then says `include_bytes!(env!("GUEST_INIT"))`.
 //! ```
 
+#![forbid(unsafe_code)]
+
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::{env, fs, io};

@@ -12,8 +12,9 @@ pub(crate) const FRAGMENTS: [&str; 4] = [
     include_str!("../fragments/speed.config"),
 ];
 
-/// A fragment for [`build_with`](crate::build_with) that lets podman or Docker run in a sandbox.
-pub const CONTAINERS: &str = include_str!("../fragments/containers.config");
+/// A fragment that users lay over these, so that podman or Docker runs in a sandbox.
+#[cfg(test)]
+const CONTAINERS: &str = include_str!("../fragments/containers.config");
 
 /// A distribution's whole configuration is a quarter of this.
 pub(crate) const MAX_FRAGMENT_BYTES: usize = 1 << 20;

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use keiki_toolchain::{Job, cache};
 
-pub use config::{CONTAINERS, REQUIRED};
+pub use config::REQUIRED;
 pub use inspect::missing_options;
 pub use source::{MIRROR_VARIABLE, Source};
 
@@ -116,7 +116,7 @@ pub fn build(cache_dir: &Path, job: &Job<'_>) -> Result<Kernel, Error> {
 
 /// As [`build`], with the settings in `extra_fragment` laid over keiki's own.
 ///
-/// It has the form of a `.config` file, as [`CONTAINERS`] does. Fragments with the same settings
+/// It has the form of a `.config` file. Fragments with the same settings
 /// share a kernel, whatever their order and comments.
 pub fn build_with(cache_dir: &Path, extra_fragment: &str, job: &Job<'_>) -> Result<Kernel, Error> {
     build_from(&Source::for_this_host(), cache_dir, extra_fragment, job)

@@ -41,7 +41,7 @@ pub enum Source {
 impl Source {
     /// The mirror that [`MIRROR_VARIABLE`] names; or else Debian, if this host has apt and
     /// Debian's keys; or else kernel.org.
-    pub fn for_this_host() -> Self {
+    pub(crate) fn for_this_host() -> Self {
         if let Ok(base_url) = env::var(MIRROR_VARIABLE) {
             return Self::Tarball { base_url };
         }

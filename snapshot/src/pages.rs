@@ -55,7 +55,7 @@ impl PageSet {
     }
 
     /// This set with every gap of at most `gap` pages filled.
-    pub fn bridged(&self, gap: usize) -> Self {
+    pub(crate) fn bridged(&self, gap: usize) -> Self {
         let mut bridged = Self::default();
         for run in &self.0 {
             bridged.push_bridging(run.clone(), gap);

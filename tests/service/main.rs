@@ -115,13 +115,13 @@ impl Site {
     }
 
     fn client_with(&self, service: &Service, mut command: Command, [ours, theirs]: [String; 2]) {
-        command.envs(["E2B_API_URL", "E2B_SANDBOX_URL"].map(|it| (it, &service.url)));
+        command.envs(["E2B_API_URL", "E2B_SANDBOX_URL", "KEIKI_URL"].map(|it| (it, &service.url)));
         command.envs([
             ("E2B_API_KEY", &ours),
             ("KEIKI_API_KEY", &ours),
             ("OTHER_KEY", &theirs),
         ]);
-        succeed(command.env_remove("KEIKI_URL"));
+        succeed(&mut command);
     }
 
     fn client_of(&self, program: PathBuf, args: &[&str]) -> Command {

@@ -145,7 +145,7 @@ class Workspaces(Case):
     def test_a_directory_of_the_host_must_be_beneath_the_tenants_roots(self):
         project = HostDirectory(f"{ROOT}/project")
         script = ["sh", "-c", "cat a.txt; : >a.txt"]
-        ran = ours.run(command=script, workspace=project, read_only=True)
+        ran = ours.run(command=script, workspace=project, workspace_mode="read-only")
         self.assertEqual((ran["stdout"], "Read-only" in ran["stderr"]), ("second\n", True))
         self.refused(403, "--workspace-root", theirs.run, "1", workspace=project)
         for path in "/etc", f"{ROOT}/out", f"{ROOT}/..", f"{ROOT}/nothing":

@@ -106,10 +106,8 @@ fn a_dockerfiles_steps_run_in_a_guest_and_are_cached() {
     assert_eq!(sh(&mut sandbox, script), expected);
 
     // With every step cached, no machine is needed. A step that ran again would have a new stamp.
-    let options = keiki_sandbox::recipe::ReadOptions {
-        build_args: vec![("WORD".into(), "day".into())],
-        ..Default::default()
-    };
+    let mut options = keiki_sandbox::recipe::ReadOptions::default();
+    options.build_args.push(("WORD".into(), "day".into()));
     let image = || {
         let recipe = Recipe::read(&lab.path("Dockerfile"), &options).unwrap();
         Template::build(&lab.home, "three", &recipe, &Build::unattended())

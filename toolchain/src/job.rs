@@ -10,6 +10,7 @@ pub(crate) const CANCEL_LATENCY: Duration = Duration::from_millis(50);
 
 /// Where a build has got to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Progress<'a> {
     /// What is happening, in lower case: "compiling the kernel".
     pub step: &'a str,

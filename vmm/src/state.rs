@@ -111,6 +111,37 @@ mod tests {
 
     use super::*;
     use crate::devices::MAX_DEVICES;
+    use crate::devices::virtio::Device;
+    use crate::devices::virtio::balloon::Balloon;
+    use crate::devices::virtio::block::{Block, ScratchDisk};
+    use crate::devices::virtio::entropy::Entropy;
+    use crate::devices::virtio::net::Net;
+    use crate::devices::virtio::pmem::Pmem;
+    use crate::devices::virtio::vsock::Vsock;
+
+    #[test]
+    fn every_device_in_the_states_of_format_1_is_read() {
+        fn has<D: Device>(state: &MachineState) -> bool {
+            (state.devices.virtio.iter()).any(|it| it.state::<D>().is_some())
+        }
+
+        let sandbox = include_bytes!("../../tests/formats/1/home/snapshots/saved/state");
+        let sandbox = MachineState::decode(sandbox).unwrap();
+        for has in [
+            has::<Pmem>,
+            has::<Vsock>,
+            has::<Fs>,
+            has::<Balloon>,
+            has::<ScratchDisk>,
+        ] {
+            assert!(has(&sandbox));
+        }
+        let standalone = include_bytes!("../../tests/formats/1/standalone.state");
+        let standalone = MachineState::decode(standalone).unwrap();
+        for has in [has::<Block>, has::<Net>, has::<Entropy>] {
+            assert!(has(&standalone));
+        }
+    }
 
     #[test]
     fn a_newer_state_is_refused_by_version() {

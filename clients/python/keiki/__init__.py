@@ -2,7 +2,21 @@
 
 from .client import Client, KeikiError, MissingNodes
 from .sandbox import Sandbox
-from .types import Archive, Artifact, Git, HostDirectory, Patch, Record, Run, Upload, Workspace
+from .types import (
+    Archive,
+    Artifact,
+    Git,
+    HostDirectory,
+    Patch,
+    Raised,
+    Record,
+    Result,
+    Run,
+    Timings,
+    Upload,
+    Workspace,
+    WorkspaceMode,
+)
 
 __all__ = [
     "Archive",
@@ -13,9 +27,13 @@ __all__ = [
     "KeikiError",
     "MissingNodes",
     "Patch",
+    "Raised",
     "Record",
+    "Result",
     "Run",
     "Sandbox",
+    "Timings",
     "Upload",
     "Workspace",
+    "WorkspaceMode",
 ]

@@ -15,7 +15,17 @@ from urllib.parse import quote
 import httpx
 from e2b import SandboxException
 
-from .types import Archive, Artifact, Git, HostDirectory, Record, Run, Upload, Workspace
+from .types import (
+    Archive,
+    Artifact,
+    Git,
+    HostDirectory,
+    Record,
+    Run,
+    Upload,
+    Workspace,
+    WorkspaceMode,
+)
 
 DEFAULT_URL = "http://127.0.0.1:7483"
 
@@ -37,8 +47,8 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         env = os.environ.get
-        self.url = (url or env("KEIKI_URL") or env("E2B_API_URL") or DEFAULT_URL).rstrip("/")
-        self.api_key = (api_key or env("KEIKI_API_KEY") or env("E2B_API_KEY") or "").strip()
+        self.url = (url or env("KEIKI_URL") or DEFAULT_URL).rstrip("/")
+        self.api_key = (api_key or env("KEIKI_API_KEY") or "").strip()
         if not self.api_key:
             raise ValueError("KEIKI_API_KEY is not set; `keiki key create` makes a key")
         # A job has a timeout of its own.
@@ -68,7 +78,7 @@ class Client:
         template: str | None = None,
         env: Mapping[str, str] | None = None,
         workspace: Workspace | None = None,
-        read_only: bool = False,
+        workspace_mode: WorkspaceMode = "copy",
         secrets: Sequence[str] = (),
         patch: bool = False,
         artifacts: bool = False,
@@ -76,7 +86,7 @@ class Client:
         traceparent: str | None = None,
     ) -> Run:
         """Runs `code` or a `command` in a new sandbox, and ends that. A failed job is no error."""
-        with self.source(workspace) as source:
+        with self._source(workspace) as source:
             body = {
                 "code": code,
                 "command": command,
@@ -87,7 +97,7 @@ class Client:
                 "template": template,
                 "env": dict(env or {}),
                 "workspace": source,
-                "read_only": read_only,
+                "workspace_mode": workspace_mode,
                 "secrets": secrets,
                 "patch": patch,
                 "artifacts": artifacts,
@@ -145,7 +155,7 @@ class Client:
             query["after"] = page["next"]
 
     @contextlib.contextmanager
-    def source(self, workspace: Workspace | None) -> Iterator[dict[str, Any] | None]:
+    def _source(self, workspace: Workspace | None) -> Iterator[dict[str, Any] | None]:
         """A workspace as a request has it. An upload lasts for the block."""
         if workspace is None:
             yield None

@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import e2b_code_interpreter
 
 from .client import Client, segment
-from .types import Artifact, Patch, Record, Workspace
+from .types import Artifact, Patch, Record, Workspace, WorkspaceMode
 
 
 class Sandbox(e2b_code_interpreter.Sandbox):
@@ -23,13 +23,13 @@ class Sandbox(e2b_code_interpreter.Sandbox):
         auto_pause: bool = False,
         metadata: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
-        read_only: bool = False,
+        workspace_mode: WorkspaceMode = "copy",
         secrets: Sequence[str] = (),
         client: Client | None = None,
     ) -> Self:
         """Makes a sandbox whose jobs and relative paths start in its workspace."""
         client = client or Client()
-        with client.source(workspace) as source:
+        with client._source(workspace) as source:
             body = {
                 "template": template,
                 "timeout": timeout,
@@ -37,13 +37,17 @@ class Sandbox(e2b_code_interpreter.Sandbox):
                 "metadata": dict(metadata or {}),
                 "env": dict(env or {}),
                 "workspace": source,
-                "read_only": read_only,
+                "workspace_mode": workspace_mode,
                 "secrets": secrets,
             }
             made = client.call("POST", "/sandboxes", json=body)
         # Connecting only ever lengthens a sandbox's life.
         sandbox = cls.connect(
-            made["id"], 1, api_key=client.api_key, api_url=client.url, sandbox_url=client.url
+            made["sandbox_id"],
+            1,
+            api_key=client.api_key,
+            api_url=client.url,
+            sandbox_url=client.url,
         )
         sandbox.client = client
         return cast(Self, sandbox)

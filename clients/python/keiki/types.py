@@ -36,6 +36,7 @@ class Git:
 
 
 Workspace = Upload | HostDirectory | Archive | Git
+WorkspaceMode = Literal["copy", "read-only"]
 
 
 class Artifact(TypedDict):
@@ -65,6 +66,10 @@ class Result(TypedDict):
     data: dict[str, str]
 
 
+class Timings(TypedDict):
+    total_ms: float
+
+
 class Run(TypedDict):
     run_id: str
     sandbox_id: str
@@ -83,7 +88,7 @@ class Run(TypedDict):
     patch: Patch | None
     artifacts: list[Artifact]
     problems: list[str]
-    total_ms: float
+    timings: Timings
 
 
 class Record(TypedDict):

@@ -10,6 +10,7 @@
 
 mod digest;
 mod error;
+mod job;
 mod log;
 mod read;
 mod record;
@@ -20,6 +21,7 @@ mod writer;
 
 pub use digest::{Digest, Excerpt};
 pub use error::{Error, Result};
+pub use job::{Digests, job_start};
 pub use log::Log;
 pub use read::{Filter, read};
 pub use record::{MAX_RECORD_BYTES, OWN_KIND, Record, Scope};

@@ -56,7 +56,10 @@ threading.Thread(target=answer, args=[peer], daemon=True).start()"
     run(&mut bare, &transfer::vsock_server())?;
     let mut streams: [(_, Box<dyn Stream>); 2] = [
         (KEIKI, Box::new(tunnel)),
-        (VSOCK, Box::new(bare.connect(transfer::PORT.into())?)),
+        (
+            VSOCK,
+            Box::new(bare.connect_to_vsock(transfer::PORT.into())?),
+        ),
     ];
     let names = ["tunnel to the guest", "tunnel from the guest"];
     samples.extend(transfer::both_ways(field, names, &mut streams)?);

@@ -86,7 +86,7 @@ fn fork(warm: &Snapshot, index: usize) -> Result<[Sample; 2]> {
     perform(KEIKI, &mut child, &large_change_is_there())?;
     let marks = [saved, started, ("guest", now())];
     perform(KEIKI, &mut parent, &large_change_is_there())?;
-    let pause = snapshot.pause().unwrap_or(saved.1 - began);
+    let pause = snapshot.pause_time().unwrap_or(saved.1 - began);
     child.close();
     parent.close();
     thread::sleep(SETTLE_TIME);

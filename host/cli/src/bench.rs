@@ -139,9 +139,9 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", default_value = "8G", value_parser = units::size, help_heading = "Method")]
     host_memory: u64,
 
-    /// The size of the file to read and write, in MiB; the guest keeps a copy in its RAM
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..), help_heading = "Files")]
-    file_mib: u16,
+    /// The size of the file to read and write; the guest keeps a copy in its RAM
+    #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = units::size, help_heading = "Files")]
+    file_size: u64,
     /// The files of the source tree to unpack, and of the repository
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=1_000_000), help_heading = "Files")]
     source_files: u32,
@@ -300,7 +300,7 @@ impl Args {
             },
             fs: FsSettings {
                 machine: fs_machine,
-                file_mib: self.file_mib.into(),
+                file_mib: (self.file_size >> 20).min(u16::MAX.into()) as usize,
                 source_files: self.source_files as usize,
                 walked_files: self.walked_files as usize,
                 peer: None,

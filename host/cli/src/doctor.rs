@@ -201,7 +201,7 @@ fn check_home(report: &mut Report, home: &Home) {
         report.add(
             Verdict::Warning,
             "templates",
-            "none is built, so the first run takes minutes",
+            "none is built, so the first run will be slow",
         );
         report.fix("run `keiki template build`");
     }

@@ -153,7 +153,7 @@ fn object(file: &FileInfo) -> serde_json::Value {
     json!({
         "path": file.path.to_string_lossy(),
         "kind": kind(file),
-        "size": file.size,
+        "bytes": file.bytes,
         "mode": format!("{:04o}", file.mode),
         "uid": file.uid,
         "gid": file.gid,
@@ -173,7 +173,7 @@ fn row(file: &FileInfo) -> String {
         kind(file),
         file.mode,
         format!("{}:{}", file.uid, file.gid),
-        file.size,
+        file.bytes,
         modified(file),
         shown(&file.path),
         target.unwrap_or_default()

@@ -16,6 +16,8 @@ use crate::{notice, progress};
 
 /// What the emulated host needs for itself, its page cache and a workspace's changes.
 const SPARE_BYTES: u64 = 3 << 30;
+/// Set for the keiki that another has started in the emulated host.
+const RELAUNCHED_VARIABLE: &str = "KEIKI_RELAUNCHED";
 
 /// What the command needs inside.
 pub(crate) struct Needs<'a> {
@@ -92,6 +94,7 @@ pub(crate) fn delegate(
     } = needs.emulation;
     command.args = env::args_os().skip(1).collect();
     command.env.extend(needs.env);
+    command.env.push((RELAUNCHED_VARIABLE.into(), "1".into()));
     command.env.retain(|(name, _)| name != "KEIKI_HOME");
     command
         .env
@@ -112,6 +115,11 @@ pub(crate) fn delegate(
     command.outside = needs.outside;
     let _raw = needs.is_raw.then(Raw::enter);
     Ok(Some(shell_status(emulator.run(&command)?)))
+}
+
+/// Whether a keiki outside has run this command so far already, and bound its ports.
+pub(crate) fn is_relaunched() -> bool {
+    keiki_emulator::is_inside() && env::var_os(RELAUNCHED_VARIABLE).is_some()
 }
 
 pub(crate) fn warn_of(gaps: &[Gap]) {

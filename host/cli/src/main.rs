@@ -8,6 +8,7 @@ mod door;
 mod file;
 mod gateway;
 mod host;
+mod key;
 mod manual;
 mod mcp;
 mod network;
@@ -38,7 +39,7 @@ const FAILURE: u8 = 125;
 #[derive(Parser)]
 #[command(name = "keiki", version)]
 struct Cli {
-    /// Where guests run: auto, kvm or emulated
+    /// Where the guests that this command starts run: auto, kvm or emulated
     #[arg(
         long,
         global = true,
@@ -77,7 +78,7 @@ enum Command {
     Mcp(Box<mcp::Args>),
     /// Make, list and revoke the service's API keys
     #[command(subcommand)]
-    Key(serve::KeyCommand),
+    Key(key::Command),
     /// Read, export and verify the record of what has run
     #[command(subcommand)]
     Audit(audit::Command),
@@ -121,7 +122,7 @@ fn main() -> ExitCode {
         Command::Gateway(args) => gateway::main(&args, &signals),
         Command::Sandbox(args) => sandbox::main(&args, &signals),
         Command::Mcp(args) => mcp::main(&args, cli.host, &signals),
-        Command::Key(command) => serve::key(&command),
+        Command::Key(command) => key::main(&command),
         Command::Audit(command) => audit::main(&command),
         Command::Bench(args) => bench::main(&args, cli.host, &signals),
         Command::Doctor => doctor::main(cli.host),

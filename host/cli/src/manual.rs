@@ -25,3 +25,29 @@ pub(crate) fn pages(directory: &Path) -> Result<u8> {
     }
     Ok(0)
 }
+
+#[cfg(test)]
+#[path = "../../../tests/pages.rs"]
+#[expect(dead_code, reason = "the tests on real guests use the rest")]
+mod pages;
+
+/// `tests/manual.rs` runs those that need nothing else.
+#[test]
+fn every_command_in_the_manual_is_one_that_keiki_takes() {
+    use clap::Parser;
+
+    let mut count = 0;
+    for block in pages::blocks() {
+        for line in block.script.replace("\\\n", "").replace("$id", "5").lines() {
+            let words = shlex::split(line).unwrap().into_iter();
+            let words = words.skip_while(|it| it != "keiki" && !it.ends_with("$(keiki"));
+            let words = Vec::from_iter(words.take_while(|it| !it.starts_with(['|', '<', '>'])));
+            if words.len() > 1 && !line.starts_with("helm ") {
+                let parsed = Cli::try_parse_from(words.iter().map(|it| it.trim_end_matches(')')));
+                parsed.unwrap_or_else(|error| panic!("{}: {line}\n{error}", block.page));
+                count += 1;
+            }
+        }
+    }
+    assert!(count > 50, "{count}");
+}

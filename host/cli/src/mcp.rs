@@ -1,6 +1,6 @@
 //! `keiki mcp`.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use keiki_emulator::Choice;
 use keiki_sandbox::{Home, Template, WorkspaceMode};
 
@@ -29,17 +29,16 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
         Files::default(),
     );
     let placement = options.check().map(|()| host::choose_to_serve(choice))??;
-    ensure!(!args.network.has_log(), network::IN_THE_AUDIT_LOG);
     let written = options
         .workspace
         .clone()
         .filter(|_| options.workspace_mode == WorkspaceMode::WriteThrough);
     written
         .iter()
-        .try_for_each(|it| check_out_of_reach(&args.network, it))?;
+        .try_for_each(|it| check_out_of_reach(&args.network.policy, it))?;
     let policy = args.network.read_policy(&mut files)?;
     let outside = args.network.reaches_out(&policy);
-    (options.network, _) = args.network.network(policy)?;
+    (options.network, _) = args.network.network(policy, &network::Log::default())?;
     let template = progress::watch(signals, |build| {
         Template::open_or_build(&home, &args.template, build)
     })?;

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -16,14 +16,10 @@ use keiki_sandbox::egress::{Direct, Event, Grant, Observer, Policy, Route, Uplin
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::carried::Files;
-use crate::notice;
+use crate::{host, notice};
 
 /// The different denials and failures that are told on standard error.
 const MAX_NOTICES: usize = 100;
-
-/// For a command that takes no `--network-log`.
-pub(crate) const IN_THE_AUDIT_LOG: &str =
-    "connections are in the audit log: `keiki audit export --kind network`";
 
 pub(crate) const OUTSIDE: Outside = Outside {
     resolve: |name| Direct.resolve(name),
@@ -41,18 +37,26 @@ pub(crate) struct Args {
     /// Send your variable NAME to HOST alone, while the guest holds a stand-in; may be repeated
     #[arg(long, value_name = "NAME@HOST")]
     secret: Vec<String>,
-    /// Take rules, secrets and limits from a TOML file, and follow its changes
+    /// Take rules, secrets and limits from a TOML file; `keiki run` follows its changes
     #[arg(long, value_name = "FILE")]
     pub(crate) policy: Option<PathBuf>,
     /// Have an admitted name lead to this address; may be repeated
     #[arg(long, value_name = "NAME:ADDRESS", value_parser = pin)]
     add_host: Vec<(String, IpAddr)>,
-    /// Admit nothing, whatever a snapshot was saved with
-    #[arg(long, conflicts_with_all = ["allow", "secret", "policy"])]
-    offline: bool,
+}
+
+/// For the commands that end; a service's connections are in its audit log.
+#[derive(Default, clap::Args)]
+#[group(skip)]
+pub(crate) struct Log {
     /// Add a line of JSON to FILE for each connection and each denial
-    #[arg(long, value_name = "FILE")]
-    network_log: Option<PathBuf>,
+    #[arg(
+        id = "network_log",
+        long = "network-log",
+        value_name = "FILE",
+        help_heading = "Network"
+    )]
+    pub(crate) path: Option<PathBuf>,
 }
 
 /// The variables that secrets come from: those that a job was given, and else the caller's own.
@@ -85,7 +89,7 @@ impl Args {
         let mut policy = match self.policy.as_ref().zip(file) {
             Some((path, bytes)) => Policy::parse(path, bytes, |name| values.get(name))?,
             None => saved
-                .filter(|_| self.allow.is_empty() && !self.offline)
+                .filter(|_| self.allow.is_empty())
                 .cloned()
                 .unwrap_or_default(),
         };
@@ -104,7 +108,7 @@ impl Args {
         }
         for grant in unfilled
             .iter()
-            .filter(|it| !policy.grants().contains(it) && !is_relaunched())
+            .filter(|it| !policy.grants().contains(it) && !host::is_relaunched())
         {
             notice(format_args!(
                 "a snapshot holds no secrets; --secret {grant} gives it that one again"
@@ -124,29 +128,14 @@ impl Args {
         (!policy.is_offline() || self.policy.is_some()).then_some(OUTSIDE)
     }
 
-    pub(crate) fn has_log(&self) -> bool {
-        self.network_log.is_some()
-    }
-
-    /// The files that are written, or read again later.
-    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
-        self.policy
-            .iter()
-            .chain(&self.network_log)
-            .map(PathBuf::as_path)
-    }
-
     /// Opens what it can fail on. Also returns the directory that it writes in.
-    pub(crate) fn network(&self, policy: Policy) -> Result<(Network, Option<PathBuf>)> {
+    pub(crate) fn network(&self, policy: Policy, log: &Log) -> Result<(Network, Option<PathBuf>)> {
         let open = |path: &PathBuf| {
             let file = File::options().append(true).create(true).open(path);
             file.with_context(|| format!("cannot write the network log to {path:?}"))
         };
-        let log = self.network_log.as_ref().map(open).transpose()?;
-        let whole = self
-            .network_log
-            .as_ref()
-            .and_then(|it| it.canonicalize().ok());
+        let file = log.path.as_ref().map(open).transpose()?;
+        let whole = log.path.as_ref().and_then(|it| it.canonicalize().ok());
         let directory = whole
             .filter(|it| it.is_file())
             .and_then(|it| Some(it.parent()?.into()));
@@ -155,7 +144,7 @@ impl Args {
             make_room_for_connections();
         }
         let mut network = Network::from(policy);
-        (network.uplink, network.observer) = (uplink.map(Arc::new), Some(observer(log)));
+        (network.uplink, network.observer) = (uplink.map(Arc::new), Some(observer(file)));
         Ok((network, directory))
     }
 }
@@ -176,11 +165,6 @@ fn make_room_for_connections() {
         .map(|it| it.max(WANTED).min(limit.maximum.unwrap_or(u64::MAX)));
     // If this fails, only the connections beyond the old limit do.
     let _ = setrlimit(Resource::Nofile, limit);
-}
-
-/// Whether the process outside has said all this already.
-fn is_relaunched() -> bool {
-    keiki_emulator::has_outside()
 }
 
 fn observer(log: Option<File>) -> Observer {

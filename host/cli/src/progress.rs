@@ -34,7 +34,7 @@ struct Display {
 }
 
 impl Display {
-    fn show(&mut self, Progress { step, count }: Progress<'_>) {
+    fn show(&mut self, Progress { step, count, .. }: Progress<'_>) {
         if step != self.step {
             *self = Self::default();
             self.step = step.into();

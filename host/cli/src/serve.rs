@@ -1,13 +1,13 @@
-//! `keiki serve` and `keiki key`.
+//! `keiki serve`.
 
-use std::io::{self, Write};
+use std::io;
 use std::net::TcpListener;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use keiki_emulator::{Choice, Errand, Placement, run_errand};
 use keiki_sandbox::recipe::Base;
 use keiki_sandbox::{Home, Network, Recipe, Template};
@@ -19,8 +19,6 @@ use crate::host::{self, Emulation, Needs};
 use crate::signals::Signals;
 use crate::{network, notice, progress, units};
 
-/// Set for the keiki in the emulated host, whose port the one outside has bound.
-const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
 const EMULATED_MEMORY_BYTES: u64 = 8 << 30;
 
 #[derive(clap::Args)]
@@ -92,29 +90,11 @@ pub(crate) struct Args {
     network: network::Args,
 }
 
-#[derive(clap::Subcommand)]
-pub(crate) enum KeyCommand {
-    /// Make a key, and print it; it cannot be shown again
-    Create {
-        /// Whose it is; a tenant sees nothing of another's
-        tenant: String,
-    },
-    /// List the keys
-    #[command(visible_alias = "ls")]
-    List,
-    /// Remove a key; a running service refuses it within a second
-    Revoke {
-        /// Its id in the list
-        id: String,
-    },
-}
-
 pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
     let (home, mut files) = (Home::from_env()?, Files::default());
     let placement = host::choose_to_serve(choice)?;
-    ensure!(!args.network.has_log(), network::IN_THE_AUDIT_LOG);
     let mut network = Network::from(args.network.read_policy(&mut files)?);
-    let is_relaunched = keiki_emulator::is_inside() && std::env::var_os(BOUND_VARIABLE).is_some();
+    let is_relaunched = host::is_relaunched();
     let listener = match is_relaunched {
         true => keiki_emulator::listener(0),
         false => TcpListener::bind(args.door.listen),
@@ -150,11 +130,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     }
     if placement != Placement::Here {
         let needs = Needs {
-            env: [
-                files.into_carried(),
-                vec![(BOUND_VARIABLE.into(), "1".into())],
-            ]
-            .concat(),
+            env: files.into_carried(),
             listeners: vec![Arc::new(listener)],
             outside: Some(network::OUTSIDE),
             emulation: Emulation {
@@ -230,20 +206,4 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
         true => Ok(run_errand(&Errand::Read(path.into()))?.0),
         false => std::fs::read(path),
     }
-}
-
-pub(crate) fn key(command: &KeyCommand) -> Result<u8> {
-    let (keys, mut output) = (Keys::new(&Home::from_env()?), io::stdout());
-    match command {
-        KeyCommand::Create { tenant } => writeln!(output, "{}", keys.create(tenant)?)?,
-        KeyCommand::Revoke { id } => keys.revoke(id)?,
-        KeyCommand::List => {
-            writeln!(output, "ID            CREATED               TENANT")?;
-            for key in keys.list()? {
-                let created = humantime::format_rfc3339_seconds(key.created.into());
-                writeln!(output, "{}  {created}  {}", key.id, key.tenant)?;
-            }
-        }
-    }
-    Ok(0)
 }

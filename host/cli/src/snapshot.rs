@@ -27,6 +27,7 @@ pub(crate) enum Command {
         names: Vec<String>,
     },
     /// Remove snapshots; those that were saved from them stay whole
+    #[command(visible_alias = "remove")]
     Rm {
         /// The snapshots' names
         #[arg(required = true, value_name = "NAME")]
@@ -107,8 +108,12 @@ fn object(name: &str, it: &Description) -> Value {
     json!({
         "name": name,
         "template": it.template,
-        "sandbox": it.sandbox,
-        "network": it.policy,
+        "sandbox_id": it.sandbox,
+        "network": {
+            "allow": it.policy.rules(),
+            "secrets": it.policy.grants(),
+            "hosts": it.policy.pins(),
+        },
         "saved_at": time(it),
         "cpus": it.machine.cpus,
         "memory_bytes": it.machine.memory_bytes,

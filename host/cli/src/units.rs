@@ -1,6 +1,6 @@
 //! Sizes and durations as people write them.
 
-pub(crate) use keiki_sandbox::recipe::{parse_duration as duration, parse_size as size};
+pub(crate) use keiki_text::{parse_duration as duration, parse_size as size};
 
 /// A size for a table.
 pub(crate) fn show_size(bytes: u64) -> String {

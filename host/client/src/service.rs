@@ -49,7 +49,7 @@ impl Client {
         })?;
         let host = parsed.host().unwrap_or_default().trim_matches(['[', ']']);
         let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
-        keiki_oci::use_built_in_lookups();
+        keiki_resolver::use_built_in_lookups();
         let mut config = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
@@ -122,7 +122,10 @@ impl Client {
     /// Makes a sandbox. The service's OpenAPI text describes the `request`.
     pub fn create(&self, request: &Value) -> Result<Remote> {
         let answer = self.call("POST", "/keiki/v1/sandboxes", request)?;
-        Ok(self.remote(text_at(&answer, "/id")?, text_at(&answer, "/token")?))
+        Ok(self.remote(
+            text_at(&answer, "/sandbox_id")?,
+            text_at(&answer, "/access_token")?,
+        ))
     }
 
     /// Finds a sandbox, whether it is running or paused.

@@ -13,9 +13,6 @@ pub enum Error {
     /// A rule, a secret or a setting cannot be used, for the reason given.
     #[error("{0}")]
     Invalid(String),
-    /// A policy's file is not text.
-    #[error(transparent)]
-    Text(#[from] keiki_recipe::Error),
     /// A file cannot be read or written.
     #[error("cannot {action} {path:?}")]
     File {

@@ -1,27 +1,15 @@
 //! What a program can learn about the outside while it runs in the emulated host.
 
+use std::io;
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::{env, io};
 
 use keiki_emulator_agent::facts::Fact;
-use keiki_emulator_agent::{INSIDE_VARIABLE, control, file_identity};
+use keiki_emulator_agent::{control, file_identity, is_inside};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::de::DeserializeOwned;
 
 use crate::Errand;
-
-pub(crate) const TSC_VARIABLE: &str = "KEIKI_EMULATED_TSC_KHZ";
-
-/// Inside the emulated host, the rate of its time-stamp counter. Each clock has its own.
-pub fn tsc_khz() -> Option<u64> {
-    env::var(TSC_VARIABLE).ok()?.parse().ok()
-}
-
-/// Whether this process runs inside the emulated host.
-pub fn is_inside() -> bool {
-    env::var_os(INSIDE_VARIABLE).is_some()
-}
 
 /// Whether `fd` is a terminal, or the pipe that stands for one inside the emulated host.
 ///

@@ -110,12 +110,12 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
         .get(..length)
 }
 
-fn decompress(mut bytes: &[u8]) -> io::Result<Vec<u8>> {
+fn decompress(bytes: &[u8]) -> io::Result<Vec<u8>> {
     let mut plain = Vec::new();
     match bytes {
         [0x7f, b'E', b'L', b'F', ..] => plain.extend(bytes),
         [0xfd, b'7', b'z', b'X', b'Z', ..] => {
-            lzma_rs::xz_decompress(&mut bytes, &mut plain).map_err(io::Error::other)?;
+            lzma_rust2::XzReader::new(bytes, false).read_to_end(&mut plain)?;
         }
         _ => {
             zstd_decoder(bytes)?.read_to_end(&mut plain)?;

@@ -39,15 +39,14 @@ use std::process::ExitStatus;
 
 pub use keiki_emulator_agent::errands::{Errand, Outside};
 pub use keiki_emulator_agent::tunnel::MAX_CONNECTIONS;
+pub use keiki_emulator_agent::{is_inside, tsc_khz};
 use keiki_toolchain::Job;
 
 pub use crate::choice::{Choice, Placement, choose};
 pub use crate::command::{Clock, Command};
 pub use crate::error::Error;
 use crate::image::Image;
-pub use crate::inside::{
-    has_outside, is_inside, is_terminal, listener, run_errand, tsc_khz, window_size,
-};
+pub use crate::inside::{has_outside, is_terminal, listener, run_errand, window_size};
 pub use crate::kvm::{Extension, Flaw, Kvm, probe};
 pub use crate::qemu::find_qemu;
 pub use crate::tsc::INSTRUCTION_CLOCK_KHZ;
@@ -93,7 +92,9 @@ impl Emulator {
             },
         };
         let rate = boot.tsc_khz.to_string();
-        command.env.push((inside::TSC_VARIABLE.into(), rate.into()));
+        command
+            .env
+            .push((keiki_emulator_agent::TSC_VARIABLE.into(), rate.into()));
         run::run(&boot, &command)
     }
 }

@@ -7,6 +7,8 @@
 //! Calls block, hold little in memory, and end soon after their job is cancelled. Each takes its
 //! [`Settings`] from the environment, and has a twin that is given them.
 
+#![forbid(unsafe_code)]
+
 mod digest;
 mod error;
 mod image;
@@ -21,7 +23,6 @@ mod source;
 mod store;
 mod stream;
 
-pub use crate::registry::resolver::use_built_in_lookups;
 pub use error::{Error, Result};
 pub use image::{Image, Layer, MAX_LAYERS};
 pub use manifest::Config;

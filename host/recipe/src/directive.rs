@@ -8,6 +8,7 @@ use crate::word::{Syntax, Word};
 
 /// As the Dockerfile's instruction of the same name. Only the values of `Env` expand variables.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Directive<'a> {
     /// A variable's name and value.
     Env(&'a str, &'a str),

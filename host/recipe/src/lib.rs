@@ -14,7 +14,7 @@ mod error;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod instruction;
-pub mod limits;
+mod limits;
 mod pattern;
 mod plan;
 mod recipe;
@@ -22,7 +22,6 @@ mod recipe;
 mod tests;
 mod text;
 mod toml_file;
-mod units;
 mod variables;
 mod word;
 
@@ -31,5 +30,3 @@ pub use directive::Directive;
 pub use error::{Error, Place, Result};
 pub use plan::{Action, Plan, Settings, Step};
 pub use recipe::{Base, Language, ReadOptions, Ready, Recipe, Start};
-pub use text::decode as decode_text;
-pub use units::{parse_duration, parse_size};

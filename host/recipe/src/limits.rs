@@ -3,38 +3,41 @@
 use std::cell::Cell;
 
 /// A recipe, a Dockerfile or an ignore file.
-pub const FILE_BYTES: u64 = 1 << 20;
+pub(crate) const FILE_BYTES: u64 = 1 << 20;
+
+/// As many as a machine can have.
+pub(crate) const VCPUS: u8 = 32;
 
 /// Steps and settings in one recipe.
-pub const INSTRUCTIONS: usize = 1000;
+pub(crate) const INSTRUCTIONS: usize = 1000;
 
 /// One argument, variable or expanded word. Linux passes no longer string to a program.
-pub const WORD_BYTES: usize = (128 << 10) - 1;
+pub(crate) const WORD_BYTES: usize = (128 << 10) - 1;
 
 /// `${…}` inside `${…}`.
-pub const NESTING: usize = 16;
+pub(crate) const NESTING: usize = 16;
 
 /// The bytes that variables expand to and the comparisons that their patterns make, in one recipe.
 /// Each command's environment counts.
-pub const EXPANSION: u64 = 64 << 20;
+pub(crate) const EXPANSION: u64 = 64 << 20;
 
 /// Names that one recipe's copies look at. Each archive may hold as many again.
-pub const CONTEXT_ENTRIES: u64 = 1_000_000;
+pub(crate) const CONTEXT_ENTRIES: u64 = 1_000_000;
 
 /// The files that one recipe copies, holes included. Each archive may unpack to as much again.
-pub const CONTEXT_BYTES: u64 = 32 << 30;
+pub(crate) const CONTEXT_BYTES: u64 = 32 << 30;
 
 /// Directories inside one another in a copied directory.
-pub const CONTEXT_DEPTH: usize = 256;
+pub(crate) const CONTEXT_DEPTH: usize = 256;
 
 /// One line of an ignore file. No path is longer.
-pub const RULE_BYTES: usize = 4096;
+pub(crate) const RULE_BYTES: usize = 4096;
 
 /// Comparisons that ignore rules and wildcards make in one recipe.
-pub const MATCH_STEPS: u64 = 1_000_000_000;
+pub(crate) const MATCH_STEPS: u64 = 1_000_000_000;
 
 /// The names and attributes of one member of an archive, which are held in memory.
-pub const ARCHIVE_HEADER_BYTES: u64 = 1 << 20;
+pub(crate) const ARCHIVE_HEADER_BYTES: u64 = 1 << 20;
 
 /// What is left of one limit.
 #[derive(Debug)]

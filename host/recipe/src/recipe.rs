@@ -29,7 +29,7 @@ pub struct Recipe {
     /// The absolute directory where relative paths start, and which copies cannot leave.
     pub context: PathBuf,
     /// A directory of the image that seeds the workspace.
-    pub workspace: Option<PathBuf>,
+    pub workspace_from: Option<PathBuf>,
     /// The warm interpreter; by default, the one that the image has.
     pub language: Option<Language>,
     /// The modules that it loads before the freeze.
@@ -58,6 +58,7 @@ pub struct Recipe {
 
 /// What a template's root starts as.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Base {
     /// One of keiki's own templates.
     Stock(String),
@@ -136,7 +137,12 @@ impl FromStr for Language {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let named = |language: &Self| language.name().eq_ignore_ascii_case(text);
+        let name = match &*text.to_ascii_lowercase() {
+            "py" => "python",
+            "js" | "node" => "javascript",
+            _ => text,
+        };
+        let named = |language: &Self| language.name().eq_ignore_ascii_case(name);
         Self::ALL.into_iter().find(named).ok_or_else(|| {
             let fix = choose(text, &Self::ALL.map(Self::name));
             format!("unknown language {}; {fix}", quoted(text))
@@ -146,6 +152,7 @@ impl FromStr for Language {
 
 /// A program to start before the machine is frozen.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Start {
     /// The program and its arguments.
     pub argv: Vec<String>,
@@ -168,6 +175,7 @@ impl Start {
 
 /// A check that a started program is ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Ready {
     /// This command succeeds.
     Command(Vec<String>),
@@ -177,6 +185,7 @@ pub enum Ready {
 
 /// What [`Recipe::read`] needs besides the file.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct ReadOptions {
     /// The names of the stock templates.
     pub stock: &'static [&'static str],
@@ -193,7 +202,7 @@ impl Recipe {
             base,
             // Without a current directory only a copy can fail, and it will say why.
             context: std::env::current_dir().unwrap_or_else(|_| ".".into()),
-            workspace: None,
+            workspace_from: None,
             language: None,
             preload: None,
             cpus: None,
@@ -304,15 +313,6 @@ impl Recipe {
             as_root: true,
         };
         self.append("--workdir", "WORKDIR", path, kind);
-    }
-
-    /// Whether any instruction may change the image's files. If not, a plan has no steps.
-    pub fn has_steps(&self) -> bool {
-        let mut kinds = self
-            .instructions
-            .iter()
-            .map(|instruction| &instruction.kind);
-        kinds.any(|kind| matches!(kind, Kind::Run(_) | Kind::Copy(_) | Kind::Workdir { .. }))
     }
 
     /// The line that named [`Self::base`], or "the command line" if no file did.

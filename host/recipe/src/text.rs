@@ -19,24 +19,16 @@ pub(crate) fn read(file: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A user's `file` as text: UTF-8, or whatever a byte-order mark says, with each line ending in `\n`.
-pub fn decode(file: &Path, bytes: &[u8]) -> Result<String> {
+/// A user's `file` as text.
+pub(crate) fn decode(file: &Path, bytes: &[u8]) -> Result<String> {
     if bytes.len() as u64 > FILE_BYTES {
         let mib = FILE_BYTES >> 20;
         let message = format!("the file is over the limit of {mib} MiB; shorten it");
         return Err(Place::line(file, 1).blame(message));
     }
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    // Beside line feeds a lone carriage return is data, as in a `sed` command that removes them.
-    let text = text.replace(if text.contains('\n') { "\r\n" } else { "\r" }, "\n");
-    let bad = |c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER);
-    match text.lines().position(|line| line.contains(bad)) {
-        Some(index) => {
-            Err(Place::line(file, index + 1)
-                .blame("this is not UTF-8 text; save the file as UTF-8"))
-        }
-        None => Ok(text),
-    }
+    keiki_text::decode(bytes).map_err(|it| {
+        Place::line(file, it.line).blame("this is not UTF-8 text; save the file as UTF-8")
+    })
 }
 
 /// The text with nothing that a terminal would obey or hide.

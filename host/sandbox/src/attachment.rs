@@ -98,7 +98,10 @@ impl Snapshot {
         let is_free = options.workspace.is_none()
             && options.workspace_mode == WorkspaceMode::Copy
             && self.0.surroundings.layout.is_blank();
-        match (options.seed.as_ref().or(root.seed.as_ref()), is_free) {
+        match (
+            options.workspace_from.as_ref().or(root.seed.as_ref()),
+            is_free,
+        ) {
             (Some(seed), true) => {
                 let mut options = options.clone();
                 options.workspace = Some(
@@ -112,7 +115,7 @@ impl Snapshot {
                 }
                 Ok(Cow::Owned(options))
             }
-            _ if options.seed.is_none() => Ok(Cow::Borrowed(options)),
+            _ if options.workspace_from.is_none() => Ok(Cow::Borrowed(options)),
             _ => Err(Error::Invalid(
                 "only an empty workspace in the mode copy can be seeded from the image".into(),
             )),

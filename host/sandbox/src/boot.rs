@@ -55,6 +55,7 @@ pub struct BootFiles {
 
 impl Template {
     /// What `machine` boots, apart from the root [image](Self::image).
+    #[doc(hidden)]
     pub fn boot_files(&self, machine: &Machine) -> Result<BootFiles> {
         Ok(BootFiles {
             kernel: self.kernel_for(machine),

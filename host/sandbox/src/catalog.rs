@@ -73,7 +73,7 @@ impl Sandbox {
         let directory = File::open(&store).map_err(Error::file("open", &store))?;
         sweep(
             &store,
-            directory.try_lock().is_ok() && !keiki_emulator::is_inside(),
+            directory.try_lock().is_ok() && !keiki_emulator_agent::is_inside(),
         );
         directory
             .lock_shared()

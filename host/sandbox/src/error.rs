@@ -137,7 +137,7 @@ pub enum Error {
     /// A root image could not be built or opened.
     #[error(transparent)]
     Image(#[from] keiki_rootfs::Error),
-    /// The build was cancelled.
+    /// A tool, a download or the cache of a build has failed, or the build was cancelled.
     #[error(transparent)]
     Build(#[from] keiki_toolchain::Error),
     /// The file system refused.
@@ -171,6 +171,19 @@ fn some_of(paths: &[PathBuf]) -> String {
 }
 
 impl Error {
+    /// Whether a [build](crate::Build) has stopped because its caller asked for that.
+    pub fn is_cancelled(&self) -> bool {
+        use keiki_toolchain::Error::Cancelled;
+        match self {
+            Self::Step { source, .. } => source.is_cancelled(),
+            Self::Build(Cancelled)
+            | Self::KernelBuild(keiki_kernel::Error::Toolchain(Cancelled))
+            | Self::Image(keiki_rootfs::Error::Toolchain(Cancelled))
+            | Self::Oci(keiki_oci::Error::Cancelled) => true,
+            _ => false,
+        }
+    }
+
     pub(crate) fn failed(what: &'static str, outcome: Outcome, output: impl Into<Vec<u8>>) -> Self {
         let how = match (outcome.error, outcome.reason) {
             (Some(why), _) => format!("did not start: {why}"),
@@ -239,4 +252,19 @@ impl From<Failure> for Error {
             FailureKind::Other => Self::Monitor(what),
         }
     }
+}
+
+#[test]
+fn a_cancelled_build_is_told_from_a_failed_one() {
+    let (cancelled, directory) = (true.into(), tempfile::tempdir().unwrap());
+    let home = crate::Home::new(directory.path()).unwrap();
+    let build = |base| {
+        let (recipe, build) = (
+            crate::Recipe::new(base),
+            crate::Build::new(&cancelled, &|_| ()),
+        );
+        crate::Template::build(&home, "it", &recipe, &build).unwrap_err()
+    };
+    assert!(build(keiki_recipe::Base::Stock("python".into())).is_cancelled());
+    assert!(!build(keiki_recipe::Base::Stock("absent".into())).is_cancelled());
 }

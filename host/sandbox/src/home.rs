@@ -51,7 +51,7 @@ impl Home {
         let data = variable("XDG_DATA_HOME").filter(|path| path.is_absolute());
         let data = || data.or_else(|| Some(env::home_dir()?.join(".local/share")));
         let budget =
-            variable("KEIKI_WARM_BUDGET").map(|it| keiki_recipe::parse_size(&it.to_string_lossy()));
+            variable("KEIKI_WARM_BUDGET").map(|it| keiki_text::parse_size(&it.to_string_lossy()));
         let budget = (budget.unwrap_or(Ok(DEFAULT_WARM_BUDGET)))
             .map_err(|why| Error::Invalid(format!("cannot use KEIKI_WARM_BUDGET: {why}")))?;
         match variable("KEIKI_HOME").or_else(|| Some(data()?.join("keiki"))) {
@@ -134,7 +134,7 @@ impl Home {
     /// Holds the changes to copied workspaces, for as long as their sandboxes live.
     pub fn scratch(&self) -> PathBuf {
         // The emulated host's share has no locks, and cannot hold a deleted file open.
-        match keiki_emulator::is_inside() {
+        match keiki_emulator_agent::is_inside() {
             true => env::temp_dir().join("keiki-scratch"),
             false => self.path.join("scratch"),
         }

@@ -61,19 +61,15 @@ mod warm;
 mod warming;
 
 pub use background::Process;
-pub use boot::BootFiles;
-pub use build::{Cache, Foundation, Payer};
+pub use build::{Cache, Foundation};
 pub use catalog::Description;
 pub use changes::{Changes, Masked, Patch};
 pub use error::{Error, Result};
 pub use files::{FileChange, FileEvent, FileInfo, FileKind, FileReader, FileWriter, Files, Watch};
 pub use home::{Home, find_launcher};
 pub use job::{Job, Program, Terminal};
-pub use keiki_egress as egress;
-pub use keiki_oci as oci;
 pub use keiki_patch::Options as PatchOptions;
 pub use keiki_protocol::JobId;
-pub use keiki_recipe as recipe;
 pub use keiki_recipe::Recipe;
 pub use keiki_rootfs::Hold;
 pub use keiki_toolchain::{Job as Build, Progress};
@@ -84,7 +80,6 @@ pub use machine::Machine;
 pub use network::Network;
 pub use options::{Mount, Options};
 pub use output::{Captured, Event, Outcome, Output, Reason, Stream};
-pub use peer::Peer;
 pub use pool::Pool;
 pub use ports::Call;
 pub use prune::Pruned;
@@ -96,3 +91,19 @@ pub use snapshot::Snapshot;
 pub use template::Template;
 pub use template_pool::TemplatePool;
 pub use text::printable;
+
+// For keiki's own benchmark and service. What is hidden may change in any release.
+#[doc(hidden)]
+pub use {boot::BootFiles, build::Payer, peer::Peer};
+
+/// What a sandbox may reach, how its connections leave the host, and the record of them.
+pub mod egress {
+    pub use keiki_egress::{
+        Direct, Error, Event, Grant, Limits, Observer, Policy, Result, Route, Rule, Uplink, Verdict,
+    };
+}
+
+/// The parts of a [`Recipe`].
+pub mod recipe {
+    pub use keiki_recipe::{Base, Directive, Error, Language, Place, ReadOptions, Ready, Start};
+}

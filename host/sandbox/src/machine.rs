@@ -100,7 +100,7 @@ impl Machine {
     }
 
     /// The least RAM in which a root image of `image_bytes` can be booted.
-    pub fn least_memory_for(image_bytes: u64) -> u64 {
+    fn least_memory_for(image_bytes: u64) -> u64 {
         let descriptions = image_bytes / IMAGE_BYTES_PER_BYTE_OF_RAM;
         (descriptions + ROOM_BYTES.min(3 * descriptions)).next_multiple_of(MIB)
     }

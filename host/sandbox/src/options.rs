@@ -16,10 +16,10 @@ use crate::{Masks, Network, Prefetch, Result, WorkspaceMode};
 #[non_exhaustive]
 pub struct Options {
     /// The directory that the guest sees as its workspace. Without one, that is the template's
-    /// [seed](crate::Template::seed) or else starts out empty.
+    /// [own](crate::Template::workspace_from) or else starts out empty.
     pub workspace: Option<PathBuf>,
     /// A directory of the image to use as the workspace, where it is, in place of the template's.
-    pub seed: Option<PathBuf>,
+    pub workspace_from: Option<PathBuf>,
     /// What becomes of the guest's writes there.
     pub workspace_mode: WorkspaceMode,
     /// Where the guest sees it, and where jobs start, if not at `/workspace`.
@@ -45,11 +45,22 @@ pub struct Options {
 
 /// A directory of the host that the guest can read.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Mount {
     /// On the host.
     pub directory: PathBuf,
     /// Where the guest sees it.
     pub path: PathBuf,
+}
+
+impl Mount {
+    /// Shows `directory` at `path`.
+    pub fn new(directory: impl Into<PathBuf>, path: impl Into<PathBuf>) -> Self {
+        Self {
+            directory: directory.into(),
+            path: path.into(),
+        }
+    }
 }
 
 impl Options {

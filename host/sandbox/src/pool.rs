@@ -115,7 +115,7 @@ impl Pool {
     }
 
     /// The process ids of the monitors that are waiting to be claimed, in order.
-    pub fn ready(&self) -> Vec<i32> {
+    pub fn ready_pids(&self) -> Vec<i32> {
         self.shared.lock().ready.iter().map(Sandbox::pid).collect()
     }
 

@@ -10,7 +10,7 @@ use crate::{Error, Result, Sandbox};
 
 impl Sandbox {
     /// Connects to a vsock `port` of the guest. If nothing listens there, the stream just ends.
-    pub fn connect(&mut self, port: u32) -> Result<UnixStream> {
+    pub fn connect_to_vsock(&mut self, port: u32) -> Result<UnixStream> {
         self.wake()?;
         self.session.flush();
         Ok(self.monitor.connect(port, false)?)
@@ -24,7 +24,7 @@ impl Sandbox {
 
     /// The same, for a caller that cannot wait for the guest: another thread can.
     pub fn dial(&mut self, port: u16) -> Result<Call> {
-        let stream = self.connect(FORWARD_PORT)?;
+        let stream = self.connect_to_vsock(FORWARD_PORT)?;
         Ok(Call { stream, port })
     }
 }

@@ -118,6 +118,7 @@ impl Sandbox {
 
     /// Keeps a job's events from [`next_event`](Self::next_event), or lets them go again. Once they
     /// fill its window, the guest stalls that job and no other.
+    #[doc(hidden)]
     pub fn hold_back(&mut self, id: JobId, is_held: bool) {
         self.session.set_private(id, is_held);
     }

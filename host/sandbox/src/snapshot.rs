@@ -57,7 +57,7 @@ impl Snapshot {
     }
 
     /// How long its sandbox's jobs were stopped for it, if this handle came from that sandbox.
-    pub fn pause(&self) -> Option<Duration> {
+    pub fn pause_time(&self) -> Option<Duration> {
         self.0.taking.map(|it| it.pause)
     }
 

@@ -215,7 +215,7 @@ impl Template {
     }
 
     /// The directory of its image that is the workspace of a sandbox which is given none.
-    pub fn seed(&self) -> Option<&Path> {
+    pub fn workspace_from(&self) -> Option<&Path> {
         self.manifest.root.seed.as_deref()
     }
 
@@ -226,7 +226,7 @@ impl Template {
 
     /// The directory in which its image has jobs start, if it names one.
     pub fn directory(&self) -> Option<&Path> {
-        self.manifest.root.workdir().or(self.seed())
+        self.manifest.root.workdir().or(self.workspace_from())
     }
 
     /// What its image says to put before a command. [`Job::command`](crate::Job::command) does not.

@@ -13,10 +13,8 @@ use crate::boot::CANCEL_TIME;
 use crate::home::remove_tree;
 use crate::metadata::Metadata;
 use crate::prune::note_use;
-use crate::warming::{WARM_TIME, first_command, run_first};
-use crate::{
-    Build, Error, Job, Language, Machine, Options, Prefetch, Result, Sandbox, Snapshot, Template,
-};
+use crate::warming::{WARM_TIME, run_first};
+use crate::{Build, Error, Machine, Options, Prefetch, Result, Snapshot, Template};
 
 const RECORDINGS: usize = 3;
 /// Emulated hosts do not see each other's locks, so there only age shows that a half-made snapshot
@@ -83,7 +81,7 @@ impl Template {
             machine.disk_bytes,
             machine.kernel_args,
             __cpuid(1).eax,
-            keiki_emulator::tsc_khz(),
+            keiki_emulator_agent::tsc_khz(),
             crate::network::company_authority(),
         );
         Ok(format!(
@@ -130,36 +128,6 @@ impl Template {
         self.prepare(&mut sandbox, build)?;
         build.step("saving the warm snapshot");
         sandbox.write_snapshot(path).map(drop)
-    }
-}
-
-impl Snapshot {
-    /// Runs the job that stands for any first job, unless a user's code may be running.
-    pub(crate) fn rehearse(&self, sandbox: &mut Sandbox) -> Result<()> {
-        let Metadata { root, pristine, .. } = &self.0.metadata;
-        let job = match (&root.rehearsal, root.language) {
-            _ if !pristine => return Ok(()),
-            (Some(cell), Language::Python) => {
-                // In a namespace of its own, it leaves no name behind.
-                let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
-                let (body, last) = (serde_json::json!(body), serde_json::json!(last));
-                Job::code(format!(
-                    "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
-                ))
-            }
-            _ => self.first_job(),
-        };
-        // A first job may bring variables, such as stand-ins. This has the pages for that copied.
-        let mut with_variable = job.clone();
-        with_variable
-            .env
-            .push(("KEIKI_REHEARSAL".into(), "1".into()));
-        run_first(sandbox, with_variable, &Build::unattended())?;
-        run_first(sandbox, job, &Build::unattended())
-    }
-
-    fn first_job(&self) -> Job {
-        (self.0.metadata.root.rehearsal.as_ref()).map_or_else(first_command, Job::code)
     }
 }
 
@@ -229,7 +197,7 @@ fn sweep(store: &Path, current: &str) {
             changed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
         };
         let is_stale = match entry.file_name().as_encoded_bytes() {
-            [b'.', ..] => !keiki_emulator::is_inside() || is_old(),
+            [b'.', ..] => !keiki_emulator_agent::is_inside() || is_old(),
             name => !name.starts_with(current.as_bytes()),
         };
         if is_stale {

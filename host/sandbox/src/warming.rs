@@ -1,4 +1,4 @@
-//! What is done to a booted template before it is frozen.
+//! What is done to a booted template before it is frozen, and to a pool's clones.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -8,8 +8,9 @@ use keiki_recipe::{Ready, Start};
 
 use crate::boot::CANCEL_TIME;
 use crate::layout::DEFAULT_PATH;
+use crate::metadata::Metadata;
 use crate::output::Tail;
-use crate::{Build, Error, Event, Job, Language, Program, Result, Sandbox, Template};
+use crate::{Build, Error, Event, Job, Language, Program, Result, Sandbox, Snapshot, Template};
 
 /// How long the interpreter may take to import its modules.
 pub(crate) const WARM_TIME: Duration = Duration::from_secs(900);
@@ -29,10 +30,15 @@ impl Template {
         }
         if let Some(start) = &self.manifest.traits.start {
             build.step("running the start command");
-            let is_covered = self.seed().is_some_and(|it| it.starts_with(DEFAULT_PATH));
+            let is_covered = self
+                .workspace_from()
+                .is_some_and(|it| it.starts_with(DEFAULT_PATH));
             move_workspace(sandbox, Some(ASIDE).filter(|_| is_covered))?;
             // The workspace cannot be written to yet.
-            let directory = root.workdir().or(self.seed()).unwrap_or("/tmp".as_ref());
+            let directory = root
+                .workdir()
+                .or(self.workspace_from())
+                .unwrap_or("/tmp".as_ref());
             run_until_ready(sandbox, start, directory, build)?;
             move_workspace(sandbox, Some(DEFAULT_PATH).filter(|_| is_covered))?;
         }
@@ -154,5 +160,36 @@ fn check(
             let id = sandbox.start(&job)?;
             sandbox.await_success(id, "the readiness check", build)
         }
+        Some(other) => Err(Error::Invalid(format!("cannot wait for {other:?}"))),
+    }
+}
+
+impl Snapshot {
+    /// Runs the job that stands for any first job, unless a user's code may be running.
+    pub(crate) fn rehearse(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let Metadata { root, pristine, .. } = &self.0.metadata;
+        let job = match (&root.rehearsal, root.language) {
+            _ if !pristine => return Ok(()),
+            (Some(cell), Language::Python) => {
+                // In a namespace of its own, it leaves no name behind.
+                let (body, last) = cell.rsplit_once('\n').unwrap_or(("", cell));
+                let (body, last) = (serde_json::json!(body), serde_json::json!(last));
+                Job::code(format!(
+                    "(lambda names: exec({body}, names) or eval({last}, names))({{}})"
+                ))
+            }
+            _ => self.first_job(),
+        };
+        // A first job may bring variables, such as stand-ins. This has the pages for that copied.
+        let mut with_variable = job.clone();
+        with_variable
+            .env
+            .push(("KEIKI_REHEARSAL".into(), "1".into()));
+        run_first(sandbox, with_variable, &Build::unattended())?;
+        run_first(sandbox, job, &Build::unattended())
+    }
+
+    pub(crate) fn first_job(&self) -> Job {
+        (self.0.metadata.root.rehearsal.as_ref()).map_or_else(first_command, Job::code)
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Refusal, Reply};
-use crate::fleet::lock;
 use crate::keyring::Keyring;
+use crate::lock;
 use crate::{Keys, Result, Settings};
 
 /// How far a tenant may run ahead.

@@ -14,7 +14,8 @@ use tempfile::NamedTempFile;
 use utoipa::ToSchema;
 
 use crate::error::{Refusal, Reply};
-use crate::fleet::{lock, private_directory};
+use crate::lock;
+use crate::private::private_directory;
 use crate::{Error, Result, token};
 
 /// What a file costs beside its bytes.

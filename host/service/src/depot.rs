@@ -10,7 +10,8 @@ use keiki_protocol::Account;
 use keiki_sandbox::{Home, Options, Pool, Template, TemplatePool};
 
 use crate::capacity::check_room;
-use crate::fleet::{TENANTS_PREFIX, lock, sizes_in};
+use crate::fleet::{TENANTS_PREFIX, sizes_in};
+use crate::lock;
 use crate::record::Nature;
 use crate::{Result, Settings};
 
@@ -115,7 +116,18 @@ impl Depot {
 
     /// The clones that are ready, by template.
     pub(crate) fn ready(&self) -> Vec<(String, usize)> {
-        let count = |it: &Shelf| Some(it.known.try_lock().ok()?.as_ref()?.0.pool.ready().len());
+        let count = |it: &Shelf| {
+            Some(
+                it.known
+                    .try_lock()
+                    .ok()?
+                    .as_ref()?
+                    .0
+                    .pool
+                    .ready_pids()
+                    .len(),
+            )
+        };
         let shelves = lock(&self.shelves).clone().into_iter();
         shelves
             .filter_map(|(name, it)| Some((name, count(&it.1)?)))

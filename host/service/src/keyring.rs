@@ -11,8 +11,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::error::{Refusal, Reply, with_causes};
-use crate::fleet::lock;
 use crate::keys::{check_tenant, hash};
+use crate::lock;
 use crate::{Error, Key, Keys, Result};
 
 /// How long a key is believed without a look at its file.
@@ -163,10 +163,7 @@ fn text_of(path: &Path) -> Result<String> {
             MAX_FILE_BYTES >> 20
         )));
     }
-    (String::from_utf8(bytes)
-        .ok()
-        .filter(|it| !it.contains('\0')))
-    .ok_or_else(|| Error::Invalid(format!("{path:?} is not in UTF-8; save it as that")))
+    keiki_text::decode(&bytes).map_err(|why| Error::Invalid(format!("{path:?}: {why}")))
 }
 
 #[cfg(test)]
@@ -212,7 +209,7 @@ mod tests {
     fn a_fault_is_named_and_costs_only_its_own_keys() {
         for (name, bytes, wanted) in [
             ("b", &b"\ne2b_short"[..], "line 2 of"),
-            ("b", b"\xff\xfee\x002\0", "not in UTF-8"),
+            ("b", b"e\x002\0", "is not UTF-8"),
             ("b", FIRST.as_bytes(), "is a key of"),
             ("b c", b"", "cannot name a tenant"),
         ] {

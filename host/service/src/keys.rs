@@ -2,8 +2,7 @@
 //! while a service runs, and none can be read back.
 
 use std::fs;
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use keiki_sandbox::Home;
@@ -11,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use time::OffsetDateTime;
 
+use crate::private::write_private;
 use crate::{Error, Result, token};
 
 const ID_DIGITS: usize = 12;
@@ -54,19 +54,12 @@ impl Keys {
             tenant: tenant.into(),
             created: OffsetDateTime::now_utc(),
         };
-        let write = || {
-            fs::DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&self.0)?;
-            let mut draft = tempfile::NamedTempFile::new_in(&self.0)?;
-            draft.write_all(&serde_json::to_vec(&key)?)?;
-            draft.as_file().sync_all()?;
-            Ok(draft.into_temp_path().persist(self.path_of(&secret))?)
-        };
-        write()
-            .map(|()| secret)
-            .map_err(Error::file("write a key in", &self.0))
+        write_private(
+            &self.path_of(&secret),
+            serde_json::json!(key).to_string().as_bytes(),
+        )
+        .map(|()| secret)
+        .map_err(Error::file("write a key in", &self.0))
     }
 
     /// All of them, oldest first.

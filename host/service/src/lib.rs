@@ -28,6 +28,7 @@ mod listener;
 mod mcp;
 mod node;
 mod own;
+mod private;
 mod record;
 mod relay;
 mod request;
@@ -40,6 +41,8 @@ mod token;
 mod vault;
 mod visit;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use error::{Error, Result};
 pub use gateway::{GatewaySettings, Membership, serve_gateway};
 pub use keys::{Key, Keys};
@@ -47,3 +50,8 @@ pub use mcp::serve_mcp;
 pub use node::NodeName;
 pub use server::serve;
 pub use settings::{Quotas, Root, Settings};
+
+/// A panic ends the process, so no thread ever meets a poisoned lock.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

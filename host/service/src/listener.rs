@@ -172,7 +172,7 @@ pub(crate) fn acceptor((chain, key): &(PathBuf, PathBuf)) -> Result<TlsAcceptor>
     let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect);
     let certificates = certificates.map_err(|why| wrong(chain, &why))?;
     let secret = PrivateKeyDer::from_pem_file(key).map_err(|why| wrong(key, &why))?;
-    let config = ServerConfig::builder_with_provider(keiki_sandbox::egress::provider())
+    let config = ServerConfig::builder_with_provider(keiki_egress::provider())
         .with_safe_default_protocol_versions();
     let config = config.and_then(|it| {
         it.with_no_client_auth()

@@ -16,7 +16,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::admission::Share;
 use crate::artifacts::Draft;
 use crate::error::{Refusal, Reply};
-use crate::fleet::{Fleet, Slot, lock};
+use crate::fleet::{Fleet, Slot};
+use crate::lock;
 
 /// Of a body with code or input, and of any other but a file's.
 pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;

@@ -8,7 +8,7 @@ use rusqlite::{Connection, ErrorCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::fleet::lock;
+use crate::lock;
 use crate::{Error, Result};
 
 const VERSION: u32 = 1;
@@ -116,4 +116,22 @@ fn records_outlive_their_service_and_a_second_one_is_refused() {
         [Kind::Sandbox, Kind::Snapshot].map(|it| store.all::<u8>(it).unwrap()),
         [vec![2], vec![]]
     );
+}
+
+#[test]
+fn the_records_of_format_1_are_read() {
+    use crate::record::{Record, SnapshotRecord, TemplateRecord};
+
+    let copy = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&copy, include_bytes!("../../../tests/formats/1/service.db")).unwrap();
+    let store = Store::open(copy.path()).unwrap();
+    let sandbox: Record = store.all(Kind::Sandbox).unwrap().remove(0);
+    assert_eq!(sandbox.wish.metadata["kept"], "yes");
+    assert!(sandbox.saved.is_some());
+    let snapshot: SnapshotRecord = store.all(Kind::Snapshot).unwrap().remove(0);
+    assert_eq!(snapshot.sandbox, sandbox.id);
+    let template: TemplateRecord = store.all(Kind::Template).unwrap().remove(0);
+    let ((tenant, _), _): ((String, std::path::PathBuf), u64) =
+        store.all(Kind::Layer).unwrap().remove(0);
+    assert_eq!([tenant, template.tenant], ["default", "default"]);
 }

@@ -1,5 +1,6 @@
 //! Names that nobody can guess.
 
+use sha2::{Digest, Sha256};
 use std::io;
 
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -23,4 +24,9 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 /// Takes as long wherever they differ.
 pub(crate) fn is_same(given: &str, own: &str) -> bool {
     given.as_bytes().ct_eq(own.as_bytes()).into()
+}
+
+/// Opens a guest's own ports, and must not open more.
+pub(crate) fn for_traffic(access_token: &str) -> String {
+    hex(&Sha256::digest(format!("traffic {access_token}")))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::Reply;
-use crate::fleet::{lock, private_directory};
+use crate::lock;
+use crate::private::write_private;
 
 pub(crate) struct Vault {
     directory: PathBuf,
@@ -54,14 +55,8 @@ impl Vault {
     ) -> Reply<()> {
         let (_turn, mut secrets) = (lock(&self.writing), self.of(tenant)?);
         change(&mut secrets)?;
-        private_directory(&self.directory)?;
-        let mut draft = tempfile::NamedTempFile::new_in(&self.directory)?;
-        draft.write_all(serde_json::json!(secrets).to_string().as_bytes())?;
-        draft.as_file().sync_all()?;
-        Ok(draft
-            .into_temp_path()
-            .persist(self.path(tenant))
-            .map_err(io::Error::from)?)
+        let text = serde_json::json!(secrets).to_string();
+        Ok(write_private(&self.path(tenant), text.as_bytes())?)
     }
 
     fn path(&self, tenant: &str) -> PathBuf {

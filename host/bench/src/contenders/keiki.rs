@@ -69,7 +69,7 @@ impl Guest for Sandbox {
     }
 
     fn connect(&mut self, port: u32) -> Result<UnixStream> {
-        Ok(Sandbox::connect(self, port)?)
+        Ok(Sandbox::connect_to_vsock(self, port)?)
     }
 
     fn pid(&self) -> i32 {

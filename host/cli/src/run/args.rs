@@ -54,7 +54,8 @@ pub(crate) struct Args {
     /// The template to clone [default: python, or node for JavaScript]
     #[arg(long, value_name = "NAME")]
     template: Option<String>,
-    /// An OCI image in its place: a registry reference, oci:DIR or docker-archive:FILE
+    /// An OCI image in its place: a registry reference, oci:DIR, oci-archive:FILE or
+    /// docker-archive:FILE
     #[arg(long, value_name = "REF", conflicts_with = "template")]
     pub(super) image: Option<String>,
     /// Ask the registry again what the image's tag stands for
@@ -133,6 +134,11 @@ pub(crate) struct Args {
     workspace: workspace::Args,
     #[command(flatten)]
     pub(super) network: network::Args,
+    /// Admit nothing, whatever a snapshot was saved with
+    #[arg(long, conflicts_with_all = ["allow", "secret", "policy"], help_heading = "Network")]
+    pub(super) offline: bool,
+    #[command(flatten)]
+    pub(super) log: network::Log,
     #[command(flatten)]
     pub(super) keep: keep::Args,
 }

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 type Entry = (OsString, Option<OsString>);
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Vec<Entry>> {
-    let text = decode(bytes)?.replace("\r\n", "\n").replace('\r', "\n");
+    let text = keiki_text::decode(bytes)?.replace('\r', "\n");
     let mut entries = Vec::new();
     let mut rest = text.trim_start_matches('\u{feff}');
     while !rest.is_empty() {
@@ -24,23 +24,6 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// UTF-8, or the UTF-16 that Windows PowerShell writes.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes.to_vec()).map_err(|error| {
-                let good = bytes.iter().take(error.utf8_error().valid_up_to());
-                let line = good.filter(|byte| **byte == b'\n').count() + 1;
-                anyhow!("line {line} is not UTF-8; save the file as UTF-8")
-            });
-        }
-    };
-    let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16(&units).map_err(|_| anyhow!("it is damaged UTF-16; save the file as UTF-8"))
-}
-
 fn split_line(text: &str) -> (&str, &str) {
     text.split_once('\n').unwrap_or((text, ""))
 }
@@ -48,10 +31,6 @@ fn split_line(text: &str) -> (&str, &str) {
 /// The entry at the start of `text`, if its first line has one, and what follows.
 fn parse_entry(text: &str) -> Result<(Option<Entry>, &str)> {
     let (line, next_line) = split_line(text);
-    ensure!(
-        !line.contains('\0'),
-        "it holds a NUL byte; save the file as UTF-8"
-    );
     if line.trim().is_empty() || line.trim_start().starts_with('#') {
         return Ok((None, next_line));
     }

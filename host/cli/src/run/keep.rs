@@ -202,7 +202,7 @@ impl Kept {
         json!(self.changes.as_ref().map(|changes| json!({
             "written": texts(&changes.written),
             "deleted": texts(&changes.deleted),
-            "withheld": Value::from_iter(changes.withheld.iter().map(|it| it.0.to_string_lossy())),
+            "withheld": Value::from_iter(changes.withheld.iter().map(|it| (it.0.to_string_lossy(), it.1))),
             "ignored": changes.ignored,
         })))
     }

@@ -6,6 +6,7 @@ mod console;
 mod env_file;
 mod keep;
 mod output;
+mod plan;
 mod policy_file;
 mod ports;
 mod relay;
@@ -16,16 +17,19 @@ mod trail;
 pub(crate) mod workspace;
 
 use std::io::Write;
+use std::mem;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use keiki_emulator::{Choice, Placement, choose};
-use keiki_sandbox::{Error, Home, Job, Options, Program, Reason, Sandbox, Snapshot, WorkspaceMode};
+use keiki_sandbox::{
+    Error, Home, Job, Options, Outcome, Program, Reason, Sandbox, Snapshot, Template, WorkspaceMode,
+};
 
 pub(crate) use self::args::Args;
 use self::artifacts::Artifacts;
 use self::console::Console;
-use self::policy_file::PolicyFile;
+use self::plan::Plan;
 pub(crate) use self::policy_file::check_out_of_reach;
 use self::ports::Ports;
 use self::relay::Running;
@@ -34,7 +38,6 @@ use self::source::Source;
 use self::trail::Trail;
 use crate::carried::Files;
 use crate::host::{self, Needs};
-use crate::network::Values;
 use crate::notice;
 use crate::signals::Signals;
 
@@ -64,29 +67,9 @@ pub(crate) fn report_usage(error: &clap::Error, signals: &Signals) {
 }
 
 fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) -> Result<u8> {
-    let (home, mut options) = (Home::from_env()?, args.options()?);
+    let (home, options, mut files) = (Home::from_env()?, args.options()?, Files::default());
     let source = Source::find(args, &home, &options)?;
-    let (workspace, mut files) = (source.workspace(&options), Files::default());
-    let (mut job, neighbours) = args.job(&mut files, &workspace)?;
-    let directory = workspace.directory.as_deref();
-    let mut writable = args.keep.prepare(&home, directory, workspace.mode)?;
-    if let Some(directory) = directory.filter(|_| workspace.mode == WorkspaceMode::WriteThrough) {
-        check_out_of_reach(&args.network, directory)?;
-    }
-    let text = args
-        .network
-        .policy
-        .as_ref()
-        .map(|it| files.read(it))
-        .transpose()?;
-    let values = Values(job.env.iter().cloned().collect());
-    let policy = args
-        .network
-        .policy(text.as_deref(), source.policy(), &values)?;
-    let (outside, log_directory);
-    outside = args.network.reaches_out(&policy);
-    (options.network, log_directory) = args.network.network(policy)?;
-    writable.extend(log_directory);
+    let mut plan = Plan::new(args, &home, &source, options, &mut files)?;
     report.artifacts = Artifacts::new(args.keep.artifacts.as_deref())?;
     let (ports, placement) = (Ports::bind(&args.publish)?, choose(choice)?);
     report.host = Some(host::name(&placement));
@@ -94,23 +77,19 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     // Until it is open, nothing keeps an image that is no template's from a prune.
     let mut hold = (args.image.as_ref().map(|_| home.hold_images())).transpose()?;
     let mut env = files.into_carried();
-    env.push((ports::BOUND_VARIABLE.into(), "1".into()));
     let (source, mut machine) = source.prepare(args, &home, &mut env, signals)?;
     if placement != Placement::Here {
         // Nor does its being open in the emulated host.
         hold = Some(home.hold_images()?);
     }
-    args.complete(&mut job, source.template())?;
-    if options.workspace_mode == WorkspaceMode::WriteThrough {
-        writable.extend(workspace.directory.clone());
-    }
+    args.complete(&mut plan.job, source.template())?;
     let needs = Needs {
-        writable,
+        writable: mem::take(&mut plan.writable),
         env,
-        stdin: job.stdin && !args.detach,
+        stdin: plan.job.stdin && !args.detach,
         is_raw: args.tty && !args.detach,
         listeners: ports.listeners(),
-        outside,
+        outside: plan.outside.take(),
         ..Needs::new(&home, &machine)
     };
     if let Some(status) = host::delegate(&placement, needs, signals)? {
@@ -119,85 +98,143 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
 
     let console = args.console.then(Console::start).transpose()?;
     machine.console = console.as_ref().map(Console::input);
-    options.console = machine.console.clone();
+    plan.options.console = machine.console.clone();
     let snapshot = source.load(&home, &machine, signals)?;
     drop(hold);
     report.loaded();
     host::warn_of(snapshot.jail_gaps());
 
-    let trail = Trail::open(&home)?;
-    options.network.observer = Some(trail.observer(options.network.observer.take()));
-    let mut sandbox = spawn(&snapshot, &options)?;
-    trail.begin(sandbox.id(), &job)?;
+    let (trail, network) = (Trail::open(&home)?, &mut plan.options.network);
+    network.observer = Some(trail.observer(network.observer.take()));
+    let mut sandbox = spawn(&snapshot, &plan.options)?;
+    trail.begin(sandbox.id(), &plan.job)?;
     report.run_id = Some(sandbox.id().into());
-    for (path, bytes) in neighbours {
+    for (path, bytes) in mem::take(&mut plan.neighbours) {
         sandbox.files().write(path, bytes)?;
     }
     if args.detach {
-        let id = sandbox.start_in_background(&job)?;
+        let id = sandbox.start_in_background(&plan.job)?;
         args.keep.save(&home, &mut sandbox, false)?;
         return Ok(writeln!(std::io::stdout(), "{id}").map(|()| 0)?);
     }
-    let policy_file = PolicyFile::follow(&args.network, text, values);
-    let outcome = begin(&mut sandbox, &job, args.attach, Some(&ports)).and_then(|running| {
-        relay::relay(
-            &mut sandbox,
-            Running {
-                policy_file,
-                ..running
-            },
+    let mut underway = Underway {
+        args,
+        sandbox,
+        trail,
+        signals,
+        report,
+    };
+    let outcome = underway.execute(&mut plan, ports)?;
+    underway.keep(&home, plan, source.template(), &outcome)?;
+    Ok(outcome.status)
+}
+
+/// A run that has its sandbox.
+struct Underway<'a> {
+    args: &'a Args,
+    sandbox: Sandbox,
+    trail: Trail,
+    signals: &'a mut Signals,
+    report: &'a mut Report,
+}
+
+impl Underway<'_> {
+    fn execute(&mut self, plan: &mut Plan<'_>, ports: Ports) -> Result<Outcome> {
+        let Self {
+            args,
+            sandbox,
+            trail,
             signals,
             report,
-        )
-    });
-    if outcome.is_ok() && signals.status().is_none() {
-        sandbox.settle_network(SETTLE_TIME);
-    }
-    trail.end(outcome.as_ref().ok(), &report.digests);
-    report.denied = sandbox.take_denials();
-    let outcome = outcome.inspect_err(|_| args.keep.tell_of_loss())?;
-    ports.finish();
-    if !args.json {
-        report.print(&outcome, signals)?;
-    }
-    if directory.is_some() || workspace.has_mounts {
-        report.kept.ask_for_masked(&mut sandbox);
-    }
-    let is_seeded =
-        options.seed.is_some() || source.template().is_some_and(|it| it.seed().is_some());
-    let is_copy = (directory.is_some() || is_seeded) && workspace.mode == WorkspaceMode::Copy;
-    // The snapshot comes first, since the rest may write into the workspace's directory.
-    let is_code = !matches!(job.program, Program::Command(_));
-    let is_spoilt = if is_code {
-        outcome.interpreter_ended
-    } else {
-        outcome.reason != Reason::Exited
-    };
-    let saved = args.keep.save(&home, &mut sandbox, is_spoilt);
-    if is_code && !job.last && !is_spoilt && args.keep.wants_changes() {
-        // The interpreter has stayed for the snapshot, and flushes its files only as it leaves.
-        (job.program, job.stdin, job.last) = (Program::Code(String::new()), false, true);
-        // If the sandbox has gone, the next step says so.
-        let left = begin(&mut sandbox, &job, None, None)
-            .and_then(|running| relay::relay(&mut sandbox, running, signals, report));
-        if left.is_ok_and(|it| it.reason != Reason::Exited) {
-            notice("the interpreter was killed as it left, so its open files may lack their ends");
+        } = self;
+        let outcome = begin(sandbox, &plan.job, args.attach, Some(&ports)).and_then(|running| {
+            let policy_file = plan.policy_file.take();
+            relay::relay(
+                sandbox,
+                Running {
+                    policy_file,
+                    ..running
+                },
+                signals,
+                report,
+            )
+        });
+        if outcome.is_ok() && signals.status().is_none() {
+            sandbox.settle_network(SETTLE_TIME);
         }
+        trail.end(outcome.as_ref().ok(), &report.digests);
+        report.denied = sandbox.take_denials();
+        let outcome = outcome.inspect_err(|_| args.keep.tell_of_loss())?;
+        ports.finish();
+        if !args.json {
+            report.print(&outcome, signals)?;
+        }
+        Ok(outcome)
     }
-    let written = args.keep.write(&mut sandbox, is_copy, &mut report.kept);
-    report.kept.tell();
-    (args.keep.patch.iter().filter(|_| written.is_ok()))
-        .for_each(|it| trail.note_file("patch", it));
-    (report.artifacts.saved.iter()).for_each(|it| trail.note_file("artifact", it));
-    (saved.and(written))
-        .with_context(|| format!("the job ended with status {}", outcome.status))?;
-    if args.json {
-        report.print(&outcome, signals)?;
+
+    /// Writes the snapshot, the patch, the files and the JSON that were asked for.
+    fn keep(
+        self,
+        home: &Home,
+        plan: Plan<'_>,
+        template: Option<&Template>,
+        outcome: &Outcome,
+    ) -> Result<()> {
+        let Self {
+            args,
+            mut sandbox,
+            trail,
+            signals,
+            report,
+        } = self;
+        let Plan {
+            mut job,
+            options,
+            workspace,
+            ..
+        } = plan;
+        if workspace.directory.is_some() || workspace.has_mounts {
+            report.kept.ask_for_masked(&mut sandbox);
+        }
+        let has_files = workspace.directory.is_some()
+            || options.workspace_from.is_some()
+            || template.is_some_and(|it| it.workspace_from().is_some());
+        let is_copy = has_files && workspace.mode == WorkspaceMode::Copy;
+        // The snapshot comes first, since the rest may write into the workspace's directory.
+        let is_code = !matches!(job.program, Program::Command(_));
+        let is_spoilt = if is_code {
+            outcome.interpreter_ended
+        } else {
+            outcome.reason != Reason::Exited
+        };
+        let saved = args.keep.save(home, &mut sandbox, is_spoilt);
+        if is_code && !job.last && !is_spoilt && args.keep.wants_changes() {
+            // The interpreter has stayed for the snapshot, and flushes its files only as it leaves.
+            (job.program, job.stdin, job.last) = (Program::Code(String::new()), false, true);
+            // If the sandbox has gone, the next step says so.
+            let left = begin(&mut sandbox, &job, None, None)
+                .and_then(|running| relay::relay(&mut sandbox, running, signals, report));
+            if left.is_ok_and(|it| it.reason != Reason::Exited) {
+                notice(
+                    "the interpreter was killed as it left, so its open files may lack their ends",
+                );
+            }
+        }
+        let written = args.keep.write(&mut sandbox, is_copy, &mut report.kept);
+        report.kept.tell();
+        (args.keep.patch.iter().filter(|_| written.is_ok()))
+            .for_each(|it| trail.note_file("patch", it));
+        (report.artifacts.saved.iter()).for_each(|it| trail.note_file("artifact", it));
+        (saved.and(written))
+            .with_context(|| format!("the job ended with status {}", outcome.status))?;
+        if args.json {
+            report.print(outcome, signals)?;
+        }
+        if signals.status().is_some() {
+            sandbox.close();
+        }
+        Ok(())
     }
-    if signals.status().is_some() {
-        sandbox.close();
-    }
-    Ok(outcome.status)
 }
 
 fn begin<'a>(

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -83,9 +83,12 @@ impl<'a> PolicyFile<'a> {
 }
 
 /// A guest that writes through must not be able to widen its own policy, or to rewrite its log.
-pub(crate) fn check_out_of_reach(args: &network::Args, workspace: &Path) -> Result<()> {
+pub(crate) fn check_out_of_reach<'a>(
+    files: impl IntoIterator<Item = &'a PathBuf>,
+    workspace: &Path,
+) -> Result<()> {
     let workspace = workspace.canonicalize()?;
-    for path in args.files() {
+    for path in files {
         // A link or a directory on the way could be swapped as well.
         let whole = std::path::absolute(path)?;
         let mut steps = whole.ancestors().flat_map(Path::canonicalize);

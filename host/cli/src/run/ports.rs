@@ -12,12 +12,10 @@ use anyhow::{Context, Result};
 use keiki_sandbox::{Call, Sandbox};
 use rustix::net::{Shutdown, shutdown};
 
-use crate::notice;
+use crate::{host, notice};
 
 /// How long the answers that are on their way may take once the job has ended.
 const LAST_WORDS_TIME: Duration = Duration::from_secs(2);
-/// Set for the keiki in the emulated host, whose ports the one outside has bound.
-pub(super) const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Publish {
@@ -49,7 +47,7 @@ impl Publish {
 
 impl Ports {
     pub(super) fn bind(wanted: &[Publish]) -> Result<Self> {
-        let is_carried = keiki_emulator::is_inside() && std::env::var_os(BOUND_VARIABLE).is_some();
+        let is_carried = host::is_relaunched();
         let bind = |(index, it): (usize, &Publish)| {
             let listener = match is_carried {
                 true => keiki_emulator::listener(index),

@@ -6,13 +6,13 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use keiki_audit::Digests;
 use keiki_sandbox::{Captured, CellResult, Error, Outcome, Reason, ResultReader, Stream, egress};
 use serde_json::{Value, json};
 
 use super::artifacts::Artifacts;
 use super::keep::Kept;
 use super::output::write_all;
-use super::trail::Digests;
 use crate::signals::Signals;
 use crate::{FAILURE, notice};
 
@@ -153,6 +153,7 @@ impl Report {
         results.retain(|result| !matches!(result, CellResult::Error { .. }));
         let object = json!({
             "run_id": self.run_id,
+            "sandbox_id": self.run_id,
             "host": self.host,
             "exit_code": status,
             "reason": reason,
@@ -164,7 +165,7 @@ impl Report {
             "stderr_truncated": self.stderr.truncated,
             "results": results,
             "results_truncated": self.results.truncated,
-            "artifacts": Value::from_iter(self.artifacts.saved.iter().map(|it| it.to_string_lossy())),
+            "artifacts": Value::from_iter(self.artifacts.saved.iter().map(|it| json!({"path": it.to_string_lossy()}))),
             "masked": self.kept.masked_json(),
             "denied": self.denied,
             "changes": self.kept.changes_json(),
@@ -180,7 +181,7 @@ impl Report {
 }
 
 fn failure(name: &str, message: &str) -> Value {
-    json!({ "name": name, "value": message, "traceback": null })
+    json!({ "name": name, "value": message, "traceback": "" })
 }
 
 fn exception(result: &CellResult) -> Value {

@@ -2,14 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use keiki_audit::{Digest, Excerpt, Log, Scope};
+use keiki_audit::{Digest, Digests, Log, Scope, job_start};
 use keiki_sandbox::egress::Observer;
-use keiki_sandbox::{Home, Job, Outcome, Program, Stream};
+use keiki_sandbox::{Home, Job, Outcome};
 use serde::Serialize;
 use serde_json::json;
 
@@ -20,25 +19,6 @@ const TENANT: &str = "local";
 /// The log, and the sandbox's id once it has one.
 #[derive(Clone)]
 pub(super) struct Trail(Arc<(Log, OnceLock<String>)>);
-
-/// Of all that has passed to and from a job.
-#[derive(Default)]
-pub(super) struct Digests {
-    pub(super) stdin: Digest,
-    stdout: Digest,
-    stderr: Digest,
-    results: Digest,
-}
-
-impl Digests {
-    pub(super) fn update(&mut self, stream: Stream, bytes: &[u8]) {
-        match stream {
-            Stream::Stdout => self.stdout.update(bytes),
-            Stream::Stderr => self.stderr.update(bytes),
-            _ => self.results.update(bytes),
-        }
-    }
-}
 
 impl Trail {
     pub(super) fn open(home: &Home) -> Result<Self> {
@@ -63,40 +43,14 @@ impl Trail {
     /// On failure, the job must not be started.
     pub(super) fn begin(&self, sandbox: &str, job: &Job) -> Result<()> {
         self.0.1.get_or_init(|| sandbox.into());
-        let (kind, field, text) = match &job.program {
-            Program::Command(argv) => (
-                "command",
-                "argv",
-                Excerpt::of(&Vec::from_iter(argv.iter().map(|it| it.as_bytes())).join(&0)),
-            ),
-            Program::Code(code) => ("cell", "code", Excerpt::of(code.as_bytes())),
-            Program::Script { source, .. } => ("cell", "code", Excerpt::of(source)),
-            _ => anyhow::bail!("the audit log has no form for such a job"),
-        };
-        let details = json!({
-            field: text,
-            "user": job.user,
-            "directory": job.directory.as_ref().map(|it| it.to_string_lossy()),
-            "variables": Vec::from_iter(job.env.iter().map(|it| it.0.to_string_lossy())),
-        });
+        let (kind, details) = job_start(job).context("the audit log has no form for such a job")?;
         self.write(kind, &details)
             .context("cannot write the audit log, so nothing is run")
     }
 
     /// Without an `outcome`, the sandbox has stopped first.
     pub(super) fn end(&self, outcome: Option<&Outcome>, digests: &Digests) {
-        let Digests {
-            stdin,
-            stdout,
-            stderr,
-            results,
-        } = digests;
-        let details = json!({
-            "status": outcome.map(|it| it.status),
-            "reason": outcome.map_or(json!("stopped"), |it| json!(it.reason)),
-            "stdin": stdin, "stdout": stdout, "stderr": stderr, "results": results,
-        });
-        self.note("exit", &details);
+        self.note("exit", &digests.job_end(outcome.ok_or("stopped")));
     }
 
     /// Records a patch or an artifact, unless it has gone to a stream and cannot be read back.

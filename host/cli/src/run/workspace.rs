@@ -51,7 +51,7 @@ impl Args {
     pub(crate) fn options(&self) -> Result<Options> {
         let mut options = Options::default();
         options.workspace = self.workspace.clone();
-        options.seed = self.workspace_from.clone();
+        options.workspace_from = self.workspace_from.clone();
         options.workspace_mode = self.workspace_mode;
         options.workspace_path = self.workspace_path.clone();
         options.mounts = self.mount.clone();
@@ -81,10 +81,10 @@ fn mount(text: &OsStr) -> Result<Mount, &'static str> {
     let bytes = bytes.strip_suffix(b":ro").unwrap_or(bytes);
     let colon = bytes.windows(2).rposition(|pair| pair == b":/");
     match colon.map(|colon| bytes.split_at(colon)) {
-        Some((directory @ [_, ..], [_, path @ ..])) => Ok(Mount {
-            directory: OsStr::from_bytes(directory).into(),
-            path: OsStr::from_bytes(path).into(),
-        }),
+        Some((directory @ [_, ..], [_, path @ ..])) => Ok(Mount::new(
+            OsStr::from_bytes(directory),
+            OsStr::from_bytes(path),
+        )),
         _ => Err("expected a directory and an absolute path in the guest, such as data:/data"),
     }
 }
@@ -100,11 +100,7 @@ mod tests {
             ("10:30:/b:ro", "10:30"),
             ("/a:/c:/b", "/a:/c"),
         ] {
-            let Mount {
-                directory: found,
-                path,
-            } = mount(text.as_ref()).unwrap();
-            assert_eq!((found, path), (directory.into(), "/b".into()));
+            assert_eq!(mount(text.as_ref()), Ok(Mount::new(directory, "/b")));
         }
         for text in ["a", "a:b", ":/b", "a:/b:rw"] {
             assert!(mount(text.as_ref()).is_err(), "{text}");

@@ -53,9 +53,9 @@ pub(super) struct Args {
         help_heading = "Workspace"
     )]
     git_secret: Option<String>,
-    /// Let the guest only read it
-    #[arg(long, requires = "files", help_heading = "Workspace")]
-    read_only: bool,
+    /// Whether the guest may write to a copy of it [default: copy]
+    #[arg(long, value_name = "MODE", value_parser = ["copy", "read-only"], requires = "files", help_heading = "Workspace")]
+    workspace_mode: Option<String>,
 }
 
 impl Args {
@@ -83,7 +83,7 @@ impl Args {
         };
         let created = client.create(&json!({
             "template": self.template, "timeout": self.lifetime.seconds(), "auto_pause": self.auto_pause,
-            "env": env, "secrets": self.secret, "workspace": workspace, "read_only": self.read_only,
+            "env": env, "secrets": self.secret, "workspace": workspace, "workspace_mode": self.workspace_mode,
         }));
         if let Some(hash) = hash.filter(|_| self.workspace.is_some()) {
             // If it stays, it only takes space.

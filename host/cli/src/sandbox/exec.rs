@@ -18,6 +18,7 @@ const INPUT_BYTES: usize = 256 << 10;
 #[derive(Default, clap::Args)]
 #[group(skip)]
 pub(super) struct Args {
+    /// The sandbox's id
     id: String,
     #[command(flatten)]
     env: Variables,

@@ -5,7 +5,6 @@ mod create;
 mod exec;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -41,6 +40,7 @@ enum Command {
     Exec(exec::Args),
     /// Open a shell in a sandbox
     Shell {
+        /// The sandbox's id
         id: String,
         /// Run it as this user
         #[arg(short, long)]
@@ -55,6 +55,7 @@ enum Command {
     },
     /// Make copies of a running sandbox, and print their ids
     Fork {
+        /// The sandbox's id
         id: String,
         /// How many
         #[arg(short = 'n', long, default_value_t = 1)]
@@ -63,19 +64,21 @@ enum Command {
         lifetime: Lifetime,
     },
     /// Save a sandbox to the service's disk, and free its memory
-    Pause { id: String },
+    Pause {
+        /// The sandbox's id
+        id: String,
+    },
     /// Have a paused sandbox go on, or give a running one more time
     Resume {
+        /// The sandbox's id
         id: String,
         #[command(flatten)]
         lifetime: Lifetime,
     },
     /// Print a sandbox's changes to its workspace, as a git patch
     Patch {
+        /// The sandbox's id
         id: String,
-        /// Write it to this file
-        #[arg(short, long, value_name = "FILE")]
-        output: Option<PathBuf>,
         /// Keep the new files that git would ignore
         #[arg(long)]
         include_ignored: bool,
@@ -88,7 +91,9 @@ enum Command {
         json: bool,
     },
     /// End sandboxes, running or paused
+    #[command(visible_alias = "remove")]
     Rm {
+        /// The sandboxes' ids
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
     },
@@ -96,7 +101,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Lifetime {
-    /// How long it runs before it ends
+    /// How long it runs before it is ended or paused
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = units::duration)]
     timeout: Duration,
 }
@@ -137,9 +142,8 @@ pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
         ),
         Command::Patch {
             id,
-            output,
             include_ignored,
-        } => patch(&client, id, output.as_ref(), *include_ignored)?,
+        } => patch(&client, id, *include_ignored)?,
         Command::List { json } => list(&client, *json)?,
         Command::Rm { ids } => {
             let errors = ids
@@ -193,13 +197,10 @@ fn fork(client: &Client, id: &str, count: u32, lifetime: &Lifetime) -> Result<()
     }
 }
 
-fn patch(client: &Client, id: &str, output: Option<&PathBuf>, include_ignored: bool) -> Result<()> {
+fn patch(client: &Client, id: &str, include_ignored: bool) -> Result<()> {
     let path = format!("/keiki/v1/sandboxes/{}/patch", running(client, id)?.id());
     let patch = client.call("POST", &path, &json!({"include_ignored": include_ignored}))?;
-    copy::deliver(
-        client.download(&text(&patch, "/artifact/sha256"))?,
-        output.map(|it| &**it),
-    )?;
+    copy::deliver(client.download(&text(&patch, "/artifact/sha256"))?, None)?;
     for (path, why) in patch
         .get("withheld")
         .and_then(Value::as_object)

@@ -13,7 +13,8 @@ use crate::{network, units};
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("source").requires("name"))]
 pub(crate) struct Args {
-    /// The template's name; alone, that of a stock one: python (the default), node or browser
+    /// The template's name; alone, that of a stock one: python (the default), node,
+    /// browser, base or code-interpreter-v1
     name: Option<String>,
     /// Build from this recipe: TOML if its name ends in .toml, and otherwise a Dockerfile
     #[arg(short, long, value_name = "FILE", group = "source")]
@@ -124,6 +125,8 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     pub(super) network: network::Args,
+    #[command(flatten)]
+    pub(super) log: network::Log,
 }
 
 impl Args {
@@ -143,7 +146,7 @@ impl Args {
         self.run.iter().for_each(|command| recipe.run(command));
         self.user.iter().for_each(|user| recipe.user(user));
 
-        recipe.workspace = self.workspace_from.clone().or(recipe.workspace);
+        recipe.workspace_from = self.workspace_from.clone().or(recipe.workspace_from);
         recipe.language = self.language.or(recipe.language);
         recipe.preload = self.preload.as_deref().map(names).or(recipe.preload);
         recipe.start = self.start().or(recipe.start);
@@ -160,11 +163,10 @@ impl Args {
 
     fn source(&self) -> Result<Recipe> {
         if let Some(file) = &self.file {
-            let options = ReadOptions {
-                stock: Template::STOCK,
-                context: self.context.clone(),
-                build_args: self.build_arg.clone(),
-            };
+            let mut options = ReadOptions::default();
+            options.stock = Template::STOCK;
+            options.context.clone_from(&self.context);
+            options.build_args.clone_from(&self.build_arg);
             return Ok(Recipe::read(file, &options)?);
         }
         let mut recipe = Recipe::new(match (&self.base, absolute(&self.root)?, &self.packages) {

@@ -41,6 +41,7 @@ pub(crate) enum Command {
         name: String,
     },
     /// Remove templates and their warm snapshots
+    #[command(visible_alias = "remove")]
     Rm {
         /// The templates' names
         #[arg(required = true, value_name = "NAME")]
@@ -60,7 +61,7 @@ pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Resu
                 args.name(),
                 &args.recipe()?,
                 caches,
-                &args.network,
+                (&args.network, &args.log),
                 choice,
                 signals,
             );
@@ -78,7 +79,7 @@ pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Resu
                 name,
                 &recipe,
                 [Cache::Refresh, Cache::Use],
-                &network::Args::default(),
+                (&Default::default(), &Default::default()),
                 choice,
                 signals,
             );
@@ -126,7 +127,7 @@ fn build(
     name: &str,
     recipe: &Recipe,
     [of_base, of_steps]: [Cache; 2],
-    access: &network::Args,
+    (access, log): (&network::Args, &network::Log),
     choice: Choice,
     signals: &Signals,
 ) -> Result<u8> {
@@ -134,7 +135,7 @@ fn build(
     let mut files = Files::default();
     let policy = access.read_policy(&mut files)?;
     let (outside, (network, log_directory)) =
-        (access.reaches_out(&policy), access.network(policy)?);
+        (access.reaches_out(&policy), access.network(policy, log)?);
     let (placement, _hold) = (choose(choice)?, home.hold_images()?);
     let (foundation, carried) = fetch_once(signals, |build| {
         Foundation::fetch(home, recipe, of_base, build)

@@ -144,6 +144,6 @@ fn create(path: &Path) -> std::io::Result<()> {
     draft.as_file().sync_all()?;
     match draft.into_temp_path().persist_noclobber(path) {
         Err(lost) if lost.error.kind() != ErrorKind::AlreadyExists => Err(lost.error),
-        _ => Ok(()),
+        _ => fs::File::open(directory)?.sync_all(),
     }
 }

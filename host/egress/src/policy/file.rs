@@ -13,6 +13,8 @@ use super::{Grant, Limits, Policy};
 use crate::event::printable;
 use crate::{Error, Result};
 
+const MAX_FILE_BYTES: usize = 1 << 20;
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
@@ -38,7 +40,14 @@ impl Policy {
         bytes: &[u8],
         value_of: impl Fn(&str) -> std::result::Result<String, String>,
     ) -> Result<Self> {
-        let text = keiki_recipe::decode_text(path, bytes)?;
+        if bytes.len() > MAX_FILE_BYTES {
+            let mib = MAX_FILE_BYTES >> 20;
+            return Err(Error::Invalid(format!(
+                "{path:?} is over the limit of {mib} MiB"
+            )));
+        }
+        let text =
+            keiki_text::decode(bytes).map_err(|why| Error::Invalid(format!("{path:?}: {why}")))?;
         let blame = |span: Range<usize>, problem: &dyn ToString| {
             let line = 1 + text
                 .bytes()
@@ -95,7 +104,7 @@ impl Policy {
         let size = |value: Spanned<toml::Value>| {
             let number = value.as_ref().as_integer().map(|it| it.to_string());
             let text = number.as_deref().or(value.as_ref().as_str());
-            keiki_recipe::parse_size(text.unwrap_or_default())
+            keiki_text::parse_size(text.unwrap_or_default())
                 .map_err(|why| blame(value.span(), &why))
         };
         own.rate = limits.rate.unwrap_or(own.rate);

@@ -160,6 +160,11 @@ impl Policy {
         &self.grants
     }
 
+    /// The names that have been [pinned](Self::pin), with their addresses.
+    pub fn pins(&self) -> &BTreeMap<String, IpAddr> {
+        &self.pins
+    }
+
     /// Whether it admits nothing.
     pub fn is_offline(&self) -> bool {
         self.rules.is_empty() && self.grants.is_empty()

@@ -66,7 +66,7 @@ impl Uplink {
 
     /// Also trusts these `certificates`, as PEM or one as DER, and has guests do so.
     pub fn trust(mut self, certificates: &[u8]) -> Result<Self> {
-        let text = keiki_recipe::decode_text(Path::new(""), certificates);
+        let text = keiki_text::decode(certificates);
         let found = match &text {
             Ok(text) => CertificateDer::pem_slice_iter(text.as_bytes()).collect(),
             Err(_) => Ok(vec![certificates.to_vec().into()]),
@@ -101,6 +101,7 @@ impl Uplink {
     }
 
     /// Whom it trusts. The first call reads the system's authorities.
+    #[doc(hidden)]
     pub fn tls_config(&self) -> std::result::Result<ClientConfig, rustls::Error> {
         let roots = self.tls.get_or_init(|| {
             let (mut roots, system) = (

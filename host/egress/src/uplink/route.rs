@@ -24,7 +24,7 @@ pub struct Direct;
 
 impl Route for Direct {
     fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        keiki_oci::use_built_in_lookups();
+        keiki_resolver::use_built_in_lookups();
         Ok((name, 0).to_socket_addrs()?.map(|it| it.ip()).collect())
     }
 

@@ -17,6 +17,19 @@ pub mod tunnel;
 /// Set in the environment of a program that runs inside the emulated host.
 pub const INSIDE_VARIABLE: &str = "KEIKI_EMULATED";
 
+/// Has the rate of the emulated host's time-stamp counter, in kHz.
+pub const TSC_VARIABLE: &str = "KEIKI_EMULATED_TSC_KHZ";
+
+/// Inside the emulated host, the rate of its time-stamp counter. Each clock has its own.
+pub fn tsc_khz() -> Option<u64> {
+    std::env::var(TSC_VARIABLE).ok()?.parse().ok()
+}
+
+/// Whether this process runs inside the emulated host.
+pub fn is_inside() -> bool {
+    std::env::var_os(INSIDE_VARIABLE).is_some()
+}
+
 /// The directory of the initramfs whose kernel modules are loaded, in the order of their names.
 pub const MODULES_DIRECTORY: &str = "modules";
 

@@ -108,6 +108,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_file_of_format_1_is_read() {
+        let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/formats/1");
+        let (description, state) = read(&stored.join("keiki-vmm.snapshot")).unwrap();
+        assert_eq!(description.config.network_interfaces[0].iface_id, "eth0");
+        assert!(state == std::fs::read(stored.join("standalone.state")).unwrap());
+    }
+
+    #[test]
     fn a_file_that_is_cut_altered_newer_or_firecrackers_is_named() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let load = |bytes: &[u8]| {

@@ -19,7 +19,7 @@ use serde::Deserialize;
 use super::retry::receive;
 use crate::Settings;
 use crate::error::{Error, Result, heed, shown};
-use crate::manifest::{nullable, without_bom};
+use crate::manifest::nullable;
 use crate::reference::{DOCKER_HUB, canonical_registry};
 
 /// The key under which Docker keeps Docker Hub's login.
@@ -113,12 +113,8 @@ fn read_config(path: &Path) -> Result<DockerConfig, String> {
         }
         _ => {}
     }
-    // Windows PowerShell writes UTF-16.
-    if let Some(units) = json.strip_prefix(b"\xff\xfe") {
-        let units = units.as_chunks().0.iter().copied().map(u16::from_le_bytes);
-        json = String::from_utf16_lossy(&units.collect::<Vec<_>>()).into_bytes();
-    }
-    match without_bom(&json) {
+    let text = keiki_text::decode(&json).map_err(|why| format!("is malformed: {why}"))?;
+    match text.as_bytes() {
         json if json.trim_ascii().is_empty() => Ok(DockerConfig::default()),
         json => serde_json::from_slice(json).map_err(|error| {
             let (line, column) = (error.line(), error.column());

@@ -7,7 +7,6 @@ mod auth;
 mod credentials;
 mod download;
 mod http;
-pub(crate) mod resolver;
 mod retry;
 mod route;
 mod url;

@@ -13,7 +13,6 @@ use rustls::pki_types::pem::PemObject;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Proxy, ProxyProtocol};
 
-use super::resolver;
 use super::url::Url;
 use crate::Settings;
 use crate::error::{Error, Result, cannot};
@@ -55,7 +54,7 @@ impl Routes {
         if let Some(agent) = agents.get(&url.origin()) {
             return Ok(agent.clone());
         }
-        resolver::use_built_in_lookups();
+        keiki_resolver::use_built_in_lookups();
         #[allow(
             deprecated,
             reason = "ring has no post-quantum key exchange, but the alternative takes minutes to compile"

@@ -14,7 +14,7 @@ fn every_setting_is_read() {
     let recipe = read(
         &project,
         r#"base = "python"
-        workspace = "/testbed"
+        workspace_from = "/testbed"
         language = "javascript"
         preload = ["a", "b"]
         cpus = 2
@@ -26,7 +26,7 @@ fn every_setting_is_read() {
         ready = 80
         ready_timeout = 1.5"#,
     );
-    assert_eq!(recipe.workspace.unwrap(), Path::new("/testbed"));
+    assert_eq!(recipe.workspace_from.unwrap(), Path::new("/testbed"));
     assert_eq!(recipe.language, Some(Language::JavaScript));
     assert_eq!(recipe.preload.unwrap(), ["a", "b"]);
     assert_eq!(
@@ -175,11 +175,9 @@ fn flags_append_instructions_that_are_taken_as_they_are() {
     recipe.context = project.path("");
     recipe.env("A", "$B '");
     recipe.user("app");
-    assert!(!recipe.has_steps());
     recipe.workdir("/$w");
     recipe.run("make");
     recipe.copy(project.path("[id].js").to_str().unwrap(), "");
-    assert!(recipe.has_steps());
     let plan = recipe.plan(Settings::default()).unwrap();
     assert_eq!(
         outline(&plan),
@@ -219,10 +217,11 @@ fn a_mistake_names_its_line_and_the_fix() {
         ("colour = 1", "use one of base, root"),
         ("run = 'x'", "put [[steps]] on the line above"),
         ("memory = 512", "such as 512M"),
-        ("cpus = 0", "from 1 to 255"),
+        ("cpus = 0", "from 1 to 32"),
+        ("cpus = 33", "from 1 to 32"),
         ("language = 'ruby'", "use one of python, javascript, none"),
         ("language = 'none'\npreload = ['a']", "needs an interpreter"),
-        ("workspace = 'a'", "absolute path"),
+        ("workspace_from = 'a'", "absolute path"),
         ("user = ''", "filled in"),
         ("user = true", "a string in quotes"),
         ("user = ['a']", "one value"),

@@ -2,17 +2,19 @@
 
 mod fields;
 
-use std::num::{NonZeroU8, NonZeroU16};
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use fields::{Document, Field, Table};
 
+use keiki_text::{parse_duration, parse_size};
+
 use crate::copy::Mode;
 use crate::error::{Place, Result};
 use crate::instruction::{Command, Instruction, Kind, Run, Transfer, check_count};
+use crate::limits::VCPUS;
 use crate::recipe::{Base, Language, ReadOptions, Ready, Recipe, Start};
 use crate::text::quoted;
-use crate::units::{parse_duration, parse_size};
 use crate::word::{Syntax, Word};
 
 const KEYS: [&str; 21] = [
@@ -24,7 +26,7 @@ const KEYS: [&str; 21] = [
     "env",
     "user",
     "workdir",
-    "workspace",
+    "workspace_from",
     "language",
     "preload",
     "cpus",
@@ -103,7 +105,7 @@ pub(crate) fn parse(
         recipe.declare(base, field.place());
     }
 
-    recipe.workspace = table.read("workspace", |it| match it.text()? {
+    recipe.workspace_from = table.read("workspace_from", |it| match it.text()? {
         path if path.starts_with('/') => Ok(path.into()),
         _ => Err(it.expected(r#"an absolute path in the image, such as "/testbed""#)),
     })?;
@@ -113,8 +115,9 @@ pub(crate) fn parse(
         _ => Err(it.wrong(r#"`preload` needs an interpreter; remove it, or language = "none""#)),
     })?;
     recipe.cpus = table.read("cpus", |it| {
-        let count = it.text()?.parse().map(NonZeroU8::get);
-        count.map_err(|_| it.expected("a whole number from 1 to 255"))
+        let count = it.text()?.parse().ok();
+        let count = count.filter(|it| (1..=VCPUS).contains(it));
+        count.ok_or_else(|| it.expected(&format!("a whole number from 1 to {VCPUS}")))
     })?;
     recipe.memory_bytes = table.read("memory", |it| it.parsed(parse_size))?;
     recipe.disk_bytes = table.read("disk", |it| it.parsed(parse_size))?;

@@ -113,6 +113,7 @@ impl Foundation {
 
     /// The same, on which each build is `payer`'s.
     #[must_use]
+    #[doc(hidden)]
     pub fn charged_to(mut self, payer: Arc<dyn Payer>) -> Self {
         self.payer = Some(Charged(payer));
         self
@@ -153,6 +154,7 @@ impl Ground {
                 ..Self::default()
             },
             Base::Scratch => Self::default(),
+            other => return Err(Error::Invalid(format!("cannot build on {other:?}"))),
         })
     }
 

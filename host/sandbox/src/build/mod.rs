@@ -147,7 +147,10 @@ impl Traits {
                 .unwrap_or_default(),
             rehearsals: self.rehearsals.clone(),
             start: recipe.start.clone().or_else(|| self.start.clone()),
-            workspace: recipe.workspace.clone().or_else(|| self.workspace.clone()),
+            workspace: recipe
+                .workspace_from
+                .clone()
+                .or_else(|| self.workspace.clone()),
             cpus: recipe.cpus.unwrap_or(self.cpus),
             memory_bytes: recipe.memory_bytes.unwrap_or(self.memory_bytes),
             disk_bytes: recipe.disk_bytes.or(self.disk_bytes),

@@ -46,7 +46,7 @@ pub struct FileInfo {
     /// What it is.
     pub kind: FileKind,
     /// Its length in bytes.
-    pub size: u64,
+    pub bytes: u64,
     /// Its permissions, with the set-id and sticky bits.
     pub mode: u32,
     /// Its owner.
@@ -71,6 +71,7 @@ impl Sandbox {
 
     /// Starts work on files as a job like any other, for a caller that cannot wait for it.
     /// `docs/protocol.md` says what its streams hold.
+    #[doc(hidden)]
     pub fn start_file_job(&mut self, job: FileJob) -> Result<JobId> {
         let id = self.next_id();
         self.submit(id, &Request::File(id, job), None, None)?;
@@ -227,7 +228,7 @@ impl From<Entry> for FileInfo {
         Self {
             path: path_of(entry.path),
             kind,
-            size: entry.size,
+            bytes: entry.size,
             mode: entry.mode & !libc::S_IFMT,
             uid: entry.uid,
             gid: entry.gid,

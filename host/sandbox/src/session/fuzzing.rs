@@ -7,7 +7,7 @@
 
 use std::io::{Read, Write};
 
-use keiki_protocol::HEADER_BYTES;
+use keiki_protocol::{Event as Frame, HEADER_BYTES};
 use serde::{Deserialize, Serialize};
 
 use super::*;

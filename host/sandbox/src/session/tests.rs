@@ -1,6 +1,6 @@
 use std::io::{Read, Write};
 
-use keiki_protocol::Exit;
+use keiki_protocol::{Event as Frame, Exit, Failure};
 
 use super::*;
 

@@ -14,7 +14,6 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::DAEMON_VERSION;
-use super::target::traffic_token;
 use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
 use crate::node::CURSOR_FIELD;
@@ -54,7 +53,7 @@ pub(super) fn connection(fleet: &Fleet, slot: &Slot) -> Value {
         fields.insert("envdAccessToken".into(), record.token.clone().into());
         fields.insert(
             "trafficAccessToken".into(),
-            traffic_token(&record.token).into(),
+            crate::token::for_traffic(&record.token).into(),
         );
         fields.insert("domain".into(), json!(fleet.settings.domain));
     }

@@ -11,8 +11,9 @@ use time::OffsetDateTime;
 
 use super::listing::timestamp;
 use crate::error::Reply;
-use crate::fleet::{Fleet, lock};
+use crate::fleet::Fleet;
 use crate::keeper::only_message;
+use crate::lock;
 use crate::request::Own;
 use crate::request::Query;
 use crate::visit::Visit;

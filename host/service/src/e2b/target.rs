@@ -14,6 +14,7 @@ use crate::error::{Refusal, Reply};
 use crate::fleet::{Fleet, Slot};
 use crate::node::PROBE_HEADER;
 use crate::request::{Query, header};
+use crate::token;
 use crate::token::is_same;
 use crate::visit::Visit;
 
@@ -53,7 +54,7 @@ impl Target {
         let record = slot.record();
         let has =
             |name, own: &str| header(request.headers(), name).is_some_and(|it| is_same(it, own));
-        let has_traffic_token = || has(TRAFFIC_TOKEN, &traffic_token(&record.token));
+        let has_traffic_token = || has(TRAFFIC_TOKEN, &token::for_traffic(&record.token));
         match (port, signed) {
             (DAEMON_PORT | CODE_PORT, _) if has("x-access-token", &record.token) => {}
             // The SDKs send only this token with their calls on contexts.
@@ -86,11 +87,6 @@ impl Target {
         fleet.wake(&self.slot).await?;
         Visit::new(self.slot)
     }
-}
-
-/// Opens a guest's own ports, and must not open more.
-pub(super) fn traffic_token(access_token: &str) -> String {
-    crate::token::hex(&Sha256::digest(format!("traffic {access_token}")))
 }
 
 /// The sandbox's id and port, from the headers or from a host name that begins `PORT-ID.`.

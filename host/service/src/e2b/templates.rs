@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 
 use super::listing::timestamp;
 use crate::error::{Refusal, Reply};
-use crate::fleet::{Fleet, lock};
+use crate::fleet::Fleet;
 use crate::foundry::{Order, Plan, State as Progress};
+use crate::lock;
 use crate::request::{Chunks, Payload, Query, Tenant, header};
 use crate::token::is_same;
 

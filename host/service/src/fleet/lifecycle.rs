@@ -9,11 +9,12 @@ use keiki_sandbox::{Options, Sandbox, Snapshot};
 use serde_json::json;
 use time::OffsetDateTime;
 
-use super::{Fleet, Seat, Slot, lock};
+use super::{Fleet, Seat, Slot};
 use crate::capacity::check_room;
 use crate::depot::Stock;
 use crate::error::{Refusal, Reply};
 use crate::keeper::{Handle, Roster};
+use crate::lock;
 use crate::record::{Nature, Record, Staged, State, Wish};
 use crate::store::Kind;
 use crate::{Result, token};

@@ -15,11 +15,9 @@ mod templates;
 mod upkeep;
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use keiki_audit::Log;
 use time::OffsetDateTime;
@@ -37,6 +35,8 @@ use crate::e2b::Session;
 use crate::error::{Refusal, Reply};
 use crate::foundry::Foundry;
 use crate::keeper::{Books, Handle, Trail};
+use crate::lock;
+use crate::private::private_directory;
 use crate::record::{Record, SnapshotRecord, Staged, State, TemplateRecord};
 use crate::store::{Kind, Store};
 use crate::telemetry::Tracing;
@@ -189,15 +189,4 @@ impl Fleet {
         *slot.record() = record;
         Ok(())
     }
-}
-
-pub(crate) fn private_directory(path: &Path) -> std::io::Result<()> {
-    fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(path)
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::lock;
 use crate::Quotas;
 use crate::error::{Refusal, Reply};
+use crate::lock;
 
 /// How long a gateway's word on the other nodes is believed.
 const HEARSAY_TIME: Duration = Duration::from_secs(10);

@@ -6,8 +6,9 @@ use keiki_sandbox::Snapshot;
 use time::OffsetDateTime;
 
 use super::lifecycle::running;
-use super::{Fleet, Slot, lock, sizes_in};
+use super::{Fleet, Slot, sizes_in};
 use crate::error::{Refusal, Reply};
+use crate::lock;
 use crate::record::{Nature, Saved, SnapshotRecord};
 use crate::store::Kind;
 

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use keiki_rootfs::{Limits, Store};
 use keiki_sandbox::Build;
 
-use super::{Fleet, lock, private_directory};
+use super::Fleet;
 use crate::error::{Refusal, Reply, with_causes};
+use crate::lock;
+use crate::private::private_directory;
 use crate::record::{Nature, Staged};
 use crate::token;
 

@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use keiki_sandbox::Payer;
 
-use super::{Fleet, lock};
+use super::Fleet;
 use crate::artifacts::Draft;
 use crate::error::{Refusal, Reply};
+use crate::lock;
 use crate::record::Saved;
 use crate::store::Kind;
 

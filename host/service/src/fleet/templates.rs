@@ -3,8 +3,9 @@
 use keiki_sandbox::Template;
 use sha2::{Digest, Sha256};
 
-use super::{Fleet, lock};
+use super::Fleet;
 use crate::error::{Refusal, Reply};
+use crate::lock;
 use crate::record::TemplateRecord;
 use crate::store::Kind;
 use crate::token;

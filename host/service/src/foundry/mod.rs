@@ -15,8 +15,9 @@ use tokio::sync::Semaphore;
 
 pub(crate) use self::plan::Plan;
 use crate::error::{Refusal, Reply, with_causes};
-use crate::fleet::{Account, Fleet, home_name, lock, template_id};
+use crate::fleet::{Account, Fleet, home_name, template_id};
 use crate::keeper::Trail;
+use crate::lock;
 use crate::record::{Staged, TemplateRecord};
 
 const AT_ONCE: usize = 2;
@@ -188,7 +189,7 @@ impl Order {
             trail.note(
                 &run,
                 "exit",
-                &json!({"status": u8::from(done.is_err()), "reason": "exited"}),
+                &json!({"exit_code": u8::from(done.is_err()), "reason": "exited"}),
             );
             let mut report = lock(&this.report);
             report.state = done.map_or_else(|it| State::Failed(it.message), |()| State::Ready);

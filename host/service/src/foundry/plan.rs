@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use keiki_sandbox::oci::Reference;
+use keiki_oci::Reference;
 use keiki_sandbox::recipe::{Base, Directive, Ready, Start};
 use keiki_sandbox::{Build, Cache, Foundation, Recipe, Template};
 use serde::Deserialize;
@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use super::Order;
 use crate::error::{Refusal, Reply, with_causes};
-use crate::fleet::{Fleet, lock};
+use crate::fleet::Fleet;
+use crate::lock;
 
 /// E2B's own images, and the templates that take their place.
 const STAND_INS: [(&str, &str); 2] = [
@@ -163,9 +164,10 @@ impl Plan {
             .start_cmd
             .clone()
             .or(ready.as_ref().map(|_| ":".into()));
-        recipe.start = start.map(|it| Start {
-            ready,
-            ..Start::new(in_shell(&it))
+        recipe.start = start.map(|it| {
+            let mut start = Start::new(in_shell(&it));
+            start.ready = ready;
+            start
         });
         Ok(recipe)
     }

@@ -18,7 +18,8 @@ use tokio::time::timeout;
 
 use super::roster::Member;
 use crate::error::{Refusal, Reply, with_causes};
-use crate::fleet::{Usage, lock};
+use crate::fleet::Usage;
+use crate::lock;
 use crate::node::{REPORT_PATH, Report};
 use crate::request::{Held, MAX_BODY_BYTES, decode, gather};
 use crate::streaming::holding;

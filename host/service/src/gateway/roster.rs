@@ -9,8 +9,9 @@ use tokio::sync::SetOnce;
 
 use super::link::Link;
 use crate::NodeName;
-use crate::fleet::{Usage, lock};
+use crate::fleet::Usage;
 use crate::keyring::Keyring;
+use crate::lock;
 use crate::node::tag_in;
 
 const POLL_TIME: Duration = Duration::from_secs(1);

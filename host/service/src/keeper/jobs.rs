@@ -1,12 +1,11 @@
 //! A keeper's jobs: their start, their input, their readers and their record.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::unix::ffi::OsStrExt;
 
 use bytes::{Buf, Bytes};
-use keiki_audit::{Digest, Excerpt};
+use keiki_audit::{Digests, job_start};
 use keiki_protocol::{FileAction, FileJob};
-use keiki_sandbox::{Event, Job, JobId, Outcome, Program, Stream};
+use keiki_sandbox::{Event, Job, JobId, Outcome};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -85,8 +84,7 @@ pub(super) struct Tracked {
     is_abandoned: bool,
     /// What is yet to be sent, and who waits for that. Nothing stands for the end.
     input: VecDeque<(Option<Bytes>, oneshot::Sender<()>)>,
-    /// Of its input, and of each stream.
-    digests: [Digest; 4],
+    digests: Digests,
 }
 
 impl Tracked {
@@ -105,23 +103,12 @@ impl Tracked {
 
     /// With its outcome, or else with what has become of its sandbox.
     pub(super) fn record_end(&mut self, end: Result<&Outcome, &str>, trail: &Trail) {
-        let (outcome, reason) = (
-            end.ok(),
-            end.map_or_else(|it| json!(it), |it| json!(it.reason)),
-        );
-        self.span.take().into_iter().for_each(|it| {
-            it.end(
-                outcome.map(|it| it.status),
-                reason.as_str().unwrap_or_default(),
-            )
-        });
-        let [stdin, stdout, stderr, results] = &self.digests;
+        let details = self.digests.job_end(end);
+        if let Some(span) = self.span.take() {
+            let reason = details.get("reason").and_then(|it| it.as_str());
+            span.end(end.ok().map(|it| it.status), reason.unwrap_or_default());
+        }
         if let Some(run) = &self.run {
-            let details = json!({
-                "status": outcome.map(|it| it.status),
-                "reason": reason,
-                "stdin": stdin, "stdout": stdout, "stderr": stderr, "results": results,
-            });
             trail.note(run, "exit", &details);
         }
     }
@@ -143,24 +130,8 @@ impl Keeper {
                 MAX_KEPT_BYTES >> 20
             )));
         }
-        let mut details = json!({
-            "trace": parent.trace_id(),
-            "user": job.user,
-            "directory": job.directory.as_ref().map(|it| it.to_string_lossy()),
-            "variables": Vec::from_iter(job.env.iter().map(|it| it.0.to_string_lossy())),
-        });
-        let (kind, field, text) = match &job.program {
-            Program::Command(argv) => (
-                "command",
-                "argv",
-                Vec::from_iter(argv.iter().map(|it| it.as_bytes())).join(&0),
-            ),
-            Program::Code(code) => ("cell", "code", code.clone().into()),
-            _ => return Err(Refusal::unserved("scripts")),
-        };
-        details
-            .as_object_mut()
-            .map(|it| it.insert(field.into(), json!(Excerpt::of(&text))));
+        let (kind, mut details) = job_start(job).ok_or_else(|| Refusal::unserved("such jobs"))?;
+        details.insert("trace".into(), json!(parent.trace_id()));
         let run = self.trail.begin(kind, &details)?;
         let span = self.trail.span(kind, &run, parent);
         let mut tracked = Tracked {
@@ -274,7 +245,7 @@ impl Keeper {
                     None => sandbox.close_input(id),
                     Some(rest) => {
                         let taken = sandbox.write_input(id, rest);
-                        job.digests[0].update(rest.split_at(taken).0);
+                        job.digests.stdin.update(rest.split_at(taken).0);
                         rest.advance(taken);
                     }
                 }
@@ -297,16 +268,12 @@ impl Keeper {
         let Some(job) = self.jobs.get_mut(&id) else {
             return;
         };
-        match (&piece, &mut job.role, &mut job.digests) {
-            (Piece::Started(pid), Role::Process(process), _) => process.pid = *pid,
-            (Piece::Output(Stream::Stdout, bytes), _, [_, digest, ..])
-            | (Piece::Output(Stream::Stderr, bytes), _, [.., digest, _])
-            | (Piece::Output(_, bytes), _, [.., digest])
-                if job.run.is_some() =>
-            {
-                digest.update(bytes)
+        match (&piece, &mut job.role) {
+            (Piece::Started(pid), Role::Process(process)) => process.pid = *pid,
+            (Piece::Output(stream, bytes), _) if job.run.is_some() => {
+                job.digests.update(*stream, bytes)
             }
-            (Piece::End(outcome), role, _) => {
+            (Piece::End(outcome), role) => {
                 let is_told = !matches!(role, Role::File) && !job.feeders.is_empty();
                 let denied = is_told.then(|| self.sandbox.take_denials());
                 if let Some(piece) = denied.filter(|it| !it.is_empty()).map(Piece::Denied) {

@@ -7,7 +7,7 @@ use keiki_sandbox::egress::{Event, Observer};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::fleet::lock;
+use crate::lock;
 use crate::telemetry::{Parent, Span, Tracing};
 use crate::{Result, token};
 

@@ -16,8 +16,8 @@ use tokio::sync::oneshot;
 
 use self::tools::Place;
 use crate::error::Reply;
-use crate::fleet::lock;
 use crate::keeper::{Books, Handle, Roster, Trail};
+use crate::lock;
 use crate::{Error, Result, token};
 
 /// As for `keiki run`.
@@ -48,7 +48,7 @@ pub fn serve_mcp(
     await_stop: impl FnOnce() + Send + 'static,
 ) -> Result<()> {
     let own = options
-        .seed
+        .workspace_from
         .as_deref()
         .or(template.directory().filter(|_| options.workspace.is_none()));
     let directory = options

@@ -47,9 +47,9 @@ impl AuditPage {
 /// Read the tenant's audit records, in the order in which they were written
 #[utoipa::path(get, path = "/audit",
     params(
-        ("sandbox" = Option<String>, Query),
-        ("run" = Option<String>, Query),
-        ("kind" = Option<String>, Query),
+        ("sandbox" = Option<String>, Query, description = "Only this sandbox's"),
+        ("run" = Option<String>, Query, description = "Only this run's"),
+        ("kind" = Option<String>, Query, description = "Only those of this kind, such as `exit`"),
         ("since" = Option<String>, Query, description = "A time in RFC 3339"),
         ("until" = Option<String>, Query, description = "A time in RFC 3339"),
         ("limit" = Option<u32>, Query, minimum = 1, maximum = 10_000, description = "1,000 by default"),

@@ -18,7 +18,7 @@ use utoipa::ToSchema;
 use super::Service;
 use super::artifacts::{Kept, keep, keep_results};
 use super::sandboxes::{Patch, take_patch, wish};
-use super::workspace::{Source, prepare};
+use super::workspace::{Mode, Source, prepare};
 use crate::error::{Failure, Refusal, Reply};
 use crate::fleet::{Fleet, Slot, Workspace};
 use crate::keeper::{Gathered, Role};
@@ -42,6 +42,7 @@ pub(crate) struct Run {
     language: Option<String>,
     /// A program and its arguments.
     command: Option<Vec<String>>,
+    /// The job's input.
     stdin: Option<String>,
     /// The seconds that the job may take. By default, 300.
     timeout: Option<u32>,
@@ -49,13 +50,13 @@ pub(crate) struct Run {
     user: Option<String>,
     /// A template, or a snapshot of the tenant's. By default, the service's first.
     template: Option<String>,
+    /// Variables for the job.
     #[serde(default)]
     env: BTreeMap<String, String>,
     /// By default it starts empty.
     workspace: Option<Source>,
-    /// Whether the guest may only read its workspace.
-    #[serde(default)]
-    read_only: bool,
+    /// By default, `copy`.
+    workspace_mode: Option<Mode>,
     /// The names of the secrets that it may use.
     #[serde(default)]
     secrets: Vec<String>,
@@ -74,6 +75,7 @@ pub(crate) struct Run {
 pub(super) struct Ran {
     /// Its id in the audit log and in its span.
     run_id: String,
+    /// The sandbox that it ran in, which has ended.
     sandbox_id: String,
     /// As in a shell: 124 for a timeout, 125 to 127 if it could not start, 128 plus a signal.
     exit_code: u8,
@@ -84,31 +86,46 @@ pub(super) struct Ran {
     stdout: String,
     /// The bytes themselves, if they are not UTF-8.
     stdout_base64: Option<String>,
+    /// Whether there was more.
     stdout_truncated: bool,
+    /// As `stdout`.
     stderr: String,
+    /// As `stdout_base64`.
     stderr_base64: Option<String>,
+    /// Whether there was more.
     stderr_truncated: bool,
     /// A cell's displays and its value. Each has a `type`, and `data` by media type.
     #[schema(value_type = Vec<Object>)]
     results: Vec<CellResult>,
+    /// Whether there were over 16 MiB of them.
     results_truncated: bool,
     /// Its exception, or why it could not start.
     error: Option<Raised>,
     /// What the network policy denied, each with the `rule` that would admit it.
     #[schema(value_type = Vec<Object>)]
     denied: Vec<Event>,
+    /// If it was asked for.
     patch: Option<Patch>,
+    /// The files and the results that were asked for.
     artifacts: Vec<Kept>,
     /// Why something that was asked for could not be kept.
     problems: Vec<String>,
+    timings: Timings,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct Timings {
     /// From the request to this answer.
     total_ms: f64,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Raised {
+    /// The exception's class, or `StartError`.
     name: String,
+    /// Its message.
     value: String,
+    /// Empty for a `StartError`.
     traceback: String,
 }
 
@@ -183,17 +200,7 @@ async fn perform(
     has_begun: &mut bool,
 ) -> Reply<Ran> {
     let (began, timeout) = (Instant::now(), fleet.lifetime(asked.timeout));
-    let program = match (asked.code, asked.command) {
-        (Some(code), None) => Program::Code(code),
-        (None, Some(argv)) if !argv.is_empty() => {
-            Program::Command(argv.into_iter().map(Into::into).collect())
-        }
-        _ => {
-            return Err(Refusal::bad(
-                "expected either `code`, or `command` with a program",
-            ));
-        }
-    };
+    let program = program(asked.code, asked.command)?;
     let language = asked.language.map(|it| it.parse()).transpose();
     let language = language.map_err(|why| Refusal::bad(format_args!("language: {why}")))?;
     if asked.files.len() > MAX_FILES {
@@ -204,7 +211,7 @@ async fn perform(
     let lifetime = (timeout + GRACE_TIME)
         .min(fleet.settings.quotas.lifetime)
         .max(timeout);
-    let workspace = prepare(&fleet, &tenant, asked.workspace, asked.read_only).await?;
+    let workspace = prepare(&fleet, &tenant, asked.workspace, asked.workspace_mode).await?;
     let wish = wish(&fleet, asked.template, asked.env, asked.secrets);
     let sandbox = Transient::create(&fleet, &tenant, wish, workspace, lifetime).await?;
     *has_begun = true;
@@ -256,8 +263,20 @@ async fn perform(
         ran.note("artifacts", kept);
     }
     sandbox.end().await;
-    ran.total_ms = began.elapsed().as_micros() as f64 / 1000.0;
+    ran.timings.total_ms = began.elapsed().as_micros() as f64 / 1000.0;
     Ok(ran)
+}
+
+fn program(code: Option<String>, command: Option<Vec<String>>) -> Reply<Program> {
+    match (code, command) {
+        (Some(code), None) => Ok(Program::Code(code)),
+        (None, Some(argv)) if !argv.is_empty() => {
+            Ok(Program::Command(argv.into_iter().map(Into::into).collect()))
+        }
+        _ => Err(Refusal::bad(
+            "expected either `code`, or `command` with a program",
+        )),
+    }
 }
 
 impl Ran {
@@ -307,7 +326,7 @@ impl Ran {
             patch: None,
             artifacts: Vec::new(),
             problems: Vec::new(),
-            total_ms: 0.0,
+            timings: Timings::default(),
         }
     }
 

@@ -14,13 +14,14 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::Service;
-use super::workspace::{Source, prepare};
+use super::workspace::{Mode, Source, prepare};
 use crate::access::Access;
 use crate::artifacts::Artifact;
 use crate::error::{Failure, Refusal, Reply, with_causes};
 use crate::fleet::{Fleet, Slot, running};
 use crate::record::Wish;
 use crate::request::{Own, Payload, Tenant};
+use crate::token;
 
 /// A longer patch is only an artifact.
 const MAX_TEXT_BYTES: u64 = 4 << 20;
@@ -36,6 +37,7 @@ pub(super) struct NewSandbox {
     /// Whether it is then paused instead.
     #[serde(default)]
     auto_pause: bool,
+    /// Labels, by which lists can be filtered.
     #[serde(default)]
     metadata: BTreeMap<String, String>,
     /// Variables for all its jobs.
@@ -43,9 +45,8 @@ pub(super) struct NewSandbox {
     env: BTreeMap<String, String>,
     /// By default it starts empty.
     workspace: Option<Source>,
-    /// Whether the guest may only read its workspace.
-    #[serde(default)]
-    read_only: bool,
+    /// By default, `copy`.
+    workspace_mode: Option<Mode>,
     /// The names of the secrets that it may use.
     #[serde(default)]
     secrets: Vec<String>,
@@ -54,18 +55,23 @@ pub(super) struct NewSandbox {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Created {
     /// By which E2B's routes know it too.
-    id: String,
+    sandbox_id: String,
     /// For the header `X-Access-Token` of its commands, files and code.
-    token: String,
+    access_token: String,
+    /// For the header `E2b-Traffic-Access-Token` of its ports.
+    traffic_token: String,
 }
 
 /// The changes to a workspace, for `git apply`. Each list has at most 10,000 paths.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Patch {
+    /// Where the patch is kept.
     artifact: Artifact,
     /// The patch itself, if it is UTF-8 of at most 4 MiB.
     text: Option<String>,
+    /// The new and the changed files.
     written: Vec<String>,
+    /// The files that have gone.
     deleted: Vec<String>,
     /// How many new files were left out because git would ignore them.
     ignored: u64,
@@ -125,7 +131,7 @@ pub(super) async fn create(
         wish(&fleet, asked.template, asked.env, asked.secrets),
     );
     (wish.metadata, wish.auto_pause) = (asked.metadata, asked.auto_pause);
-    let workspace = prepare(&fleet, &tenant, asked.workspace, asked.read_only).await?;
+    let workspace = prepare(&fleet, &tenant, asked.workspace, asked.workspace_mode).await?;
     let slot = fleet
         .lane(&tenant)
         .labour(move |it| it.create(&tenant, wish, Some(workspace), lifetime))
@@ -134,8 +140,9 @@ pub(super) async fn create(
     Ok((
         StatusCode::CREATED,
         Json(Created {
-            id: record.id.clone(),
-            token: record.token.clone(),
+            sandbox_id: record.id.clone(),
+            access_token: record.token.clone(),
+            traffic_token: token::for_traffic(&record.token),
         }),
     ))
 }

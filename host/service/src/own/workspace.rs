@@ -52,11 +52,19 @@ pub(super) struct Commit {
     secret: Option<String>,
 }
 
+/// Whether the guest may write to a copy of its workspace, as it may by default.
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Mode {
+    Copy,
+    ReadOnly,
+}
+
 pub(super) async fn prepare(
     fleet: &Arc<Fleet>,
     tenant: &str,
     source: Option<Source>,
-    is_read_only: bool,
+    mode: Option<Mode>,
 ) -> Reply<Workspace> {
     let (mut workspace, owner) = (Workspace::default(), tenant.to_owned());
     match source {
@@ -83,7 +91,7 @@ pub(super) async fn prepare(
     if let Some(staged) = &workspace.staged {
         workspace.options.workspace = Some(fleet.stage_of(tenant).join(&staged.name));
     }
-    if is_read_only {
+    if let Some(Mode::ReadOnly) = mode {
         workspace.options.workspace_mode = WorkspaceMode::ReadOnly;
     }
     Ok(workspace)
@@ -94,10 +102,10 @@ async fn fetch(fleet: &Arc<Fleet>, tenant: &str, mut asked: Commit) -> Reply<Dra
     let mut workspace = Workspace::default();
     if asked.repository.starts_with('/') {
         let directory = fleet.beneath_a_root(tenant, asked.repository.as_ref())?;
-        workspace.options.mounts.push(Mount {
-            directory,
-            path: REPOSITORY.into(),
-        });
+        workspace
+            .options
+            .mounts
+            .push(Mount::new(directory, REPOSITORY));
         asked.repository = format!("file://{REPOSITORY}");
     }
     let mut wish = wish(
@@ -145,24 +153,20 @@ async fn fetch(fleet: &Arc<Fleet>, tenant: &str, mut asked: Commit) -> Reply<Dra
             Piece::Output(Stream::Stdout, bytes) => draft = draft.add(bytes).await?,
             Piece::Output(_, bytes) => said.push(&bytes),
             Piece::Denied(denied) => said.push(explain(&denied).as_bytes()),
-            Piece::End(outcome) if outcome.status == 0 => {
-                {
-                    sandbox.end().await;
-                    return Ok(draft);
-                };
-            }
-            Piece::End(_) => {
-                const SHOWN_BYTES: usize = 1000;
-                let last = said
-                    .bytes
-                    .split_at(said.bytes.len().saturating_sub(SHOWN_BYTES))
-                    .1;
-                let lines = last.trim_ascii().split(|it| *it == b'\n').map(printable);
-                return Err(Refusal::bad(format_args!(
-                    "workspace.git: {}",
-                    Vec::from_iter(lines).join("; ")
-                )));
-            }
+            Piece::End(outcome) if outcome.status == 0 => break,
+            Piece::End(_) => return Err(failure_of_git(&said.bytes)),
         }
     }
+    sandbox.end().await;
+    Ok(draft)
+}
+
+fn failure_of_git(said: &[u8]) -> Refusal {
+    const SHOWN_BYTES: usize = 1000;
+    let (_, last) = said.split_at(said.len().saturating_sub(SHOWN_BYTES));
+    let lines = last.trim_ascii().split(|it| *it == b'\n').map(printable);
+    Refusal::bad(format_args!(
+        "workspace.git: {}",
+        Vec::from_iter(lines).join("; ")
+    ))
 }

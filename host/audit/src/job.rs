@@ -1,0 +1,66 @@
+//! The records of a job's start and end.
+
+use std::os::unix::ffi::OsStrExt;
+
+use keiki_sandbox::{Job, Outcome, Program, Stream};
+use serde_json::{Map, Value, json};
+
+use crate::{Digest, Excerpt};
+
+/// The kind and the details of the record that must be written before `job` starts.
+pub fn job_start(job: &Job) -> Option<(&'static str, Map<String, Value>)> {
+    let (kind, field, text) = match &job.program {
+        Program::Command(argv) => {
+            let words = Vec::from_iter(argv.iter().map(|it| it.as_bytes()));
+            ("command", "argv", Excerpt::of(&words.join(&0)))
+        }
+        Program::Code(code) => ("cell", "code", Excerpt::of(code.as_bytes())),
+        Program::Script { source, .. } => ("cell", "code", Excerpt::of(source)),
+        _ => return None,
+    };
+    let directory = job.directory.as_ref().map(|it| it.to_string_lossy());
+    let variables = job.env.iter().map(|it| it.0.to_string_lossy());
+    let details = [
+        (field, json!(text)),
+        ("user", json!(job.user)),
+        ("directory", json!(directory)),
+        ("variables", variables.collect()),
+    ];
+    Some((
+        kind,
+        Map::from_iter(details.map(|(name, value)| (name.into(), value))),
+    ))
+}
+
+/// Of all that has passed to and from a job.
+#[derive(Default)]
+pub struct Digests {
+    /// Of its input.
+    pub stdin: Digest,
+    stdout: Digest,
+    stderr: Digest,
+    results: Digest,
+}
+
+impl Digests {
+    /// Takes in some of its output.
+    pub fn update(&mut self, stream: Stream, bytes: &[u8]) {
+        match stream {
+            Stream::Stdout => self.stdout.update(bytes),
+            Stream::Stderr => self.stderr.update(bytes),
+            _ => self.results.update(bytes),
+        }
+    }
+
+    /// The details of its `exit` record: with its outcome, or else with why it has none.
+    pub fn job_end(&self, end: Result<&Outcome, &str>) -> Value {
+        json!({
+            "exit_code": end.ok().map(|it| it.status),
+            "reason": end.map_or_else(|it| json!(it), |it| json!(it.reason)),
+            "stdin": self.stdin,
+            "stdout": self.stdout,
+            "stderr": self.stderr,
+            "results": self.results,
+        })
+    }
+}
