@@ -21,7 +21,7 @@ add_kernels_and_template() {
     mkdir -p "$cache" "$share/keiki/images"
     cp -r "$home/cache/$kernel" "$cache"
     KEIKI_HOME=$work/home $keiki --host emulated template build python
-    mv "$cache"/{kernel,emulator}-* "$share/keiki"
+    mv "$cache"/{kernel,emulator}-*/ "$share/keiki"
     mv "$cache"/images/{layers,memos} "$share/keiki/images"
 }
 

@@ -201,8 +201,9 @@ fn e2bs_sdks_work_unchanged() {
 fn keikis_own_routes_serve_its_package_and_its_command_line() {
     let mut site = Site::new();
     site.has_traces = true;
+    // Room for two saves. In the emulated host each has its own copy of the template's memory.
     site.python(
-        &site.serve(&format!("--template python --max-storage 200M {NETWORK}")),
+        &site.serve(&format!("--template python --max-storage 300M {NETWORK}")),
         "own",
     );
 }

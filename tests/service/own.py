@@ -206,7 +206,7 @@ class Stores(Case):
     def test_an_archive_that_would_pass_the_quota_is_refused(self):
         with tarfile.open(None, "w:gz", file := io.BytesIO(), compresslevel=1) as archive:
             large = tarfile.TarInfo("large")
-            large.size = 201 << 20
+            large.size = 301 << 20
             with open("/dev/zero", "rb") as zeros:
                 archive.addfile(large, zeros)
         sha256 = ours.upload(file.getvalue())["sha256"]

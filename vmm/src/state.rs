@@ -137,6 +137,8 @@ mod tests {
             assert!(has(&sandbox));
         }
         let standalone = include_bytes!("../../tests/formats/1/standalone.state");
+        let (_saved_at, standalone): (std::time::SystemTime, _) =
+            postcard::take_from_bytes(standalone).unwrap();
         let standalone = MachineState::decode(standalone).unwrap();
         for has in [has::<Block>, has::<Net>, has::<Entropy>] {
             assert!(has(&standalone));

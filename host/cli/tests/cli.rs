@@ -41,6 +41,15 @@ fn plant(home: &Path, name: &str, root: &Path) {
 }
 
 #[test]
+fn storing_a_template_spares_a_warm_snapshot_that_an_emulated_host_is_making() {
+    let [home, root] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let unfinished = home.path().join("warm/it/.unfinished");
+    fs::create_dir_all(&unfinished).unwrap();
+    plant(home.path(), "it", root.path());
+    assert!(unfinished.exists() && !home.path().join("warm/it/key").exists());
+}
+
+#[test]
 fn bad_input_gets_one_line_and_125_and_leaves_nothing() {
     let home = tempfile::tempdir().unwrap();
     for (args, words) in [

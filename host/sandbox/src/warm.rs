@@ -39,7 +39,7 @@ impl Template {
 
         let _lock = lock(&store, build)?;
         if !path.exists() {
-            sweep(&store, "");
+            sweep(&store, "", !keiki_emulator_agent::is_inside());
             let staging = tempfile::tempdir_in(&store).map_err(Error::file("write in", &store))?;
             let unrecorded = staging.path().join("snapshot");
             self.freeze(machine, &unrecorded, build)?;
@@ -118,7 +118,8 @@ impl Template {
         if let Ok(lock) = File::open(&store)
             && lock.try_lock().is_ok()
         {
-            sweep(&store, &self.generation());
+            // One in an emulated host holds no lock that shows here.
+            sweep(&store, &self.generation(), false);
         }
     }
 
@@ -189,15 +190,16 @@ fn lock(store: &Path, build: &Build<'_>) -> Result<File> {
     Ok(directory)
 }
 
-/// Removes the half-made snapshots, and the whole ones whose names lack the prefix `current`.
-fn sweep(store: &Path, current: &str) {
+/// Removes the whole snapshots whose names lack the prefix `current`, and the half-made ones that
+/// are old, or all of those if this process `is_alone`.
+fn sweep(store: &Path, current: &str, is_alone: bool) {
     for entry in fs::read_dir(store).into_iter().flatten().flatten() {
         let is_old = || {
             let changed = entry.metadata().and_then(|metadata| metadata.modified());
             changed.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
         };
         let is_stale = match entry.file_name().as_encoded_bytes() {
-            [b'.', ..] => !keiki_emulator_agent::is_inside() || is_old(),
+            [b'.', ..] => is_alone || is_old(),
             name => !name.starts_with(current.as_bytes()),
         };
         if is_stale {

@@ -12,7 +12,7 @@ fn an_unknown_name_is_answered_with_the_known_ones() {
         build_stock("../ruby", &rig.store, &job())
             .unwrap_err()
             .to_string(),
-        "there is no stock template named \"../ruby\"; keiki has: python, node, browser"
+        "there is no stock template named \"../ruby\"; keiki has: python, node, browser, base, code-interpreter-v1"
     );
     assert!(!rig.store.directory().exists());
 }

@@ -58,7 +58,7 @@ fn from_names_an_image_unless_it_says_keiki() {
                 .to_string()
                 .ends_with(&format!(":{}", text.lines().count()))
         );
-        assert!(recipe.instructions.is_empty());
+        assert!(recipe.plan(Default::default()).unwrap().steps.is_empty());
     }
 }
 
