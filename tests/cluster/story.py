@@ -139,7 +139,12 @@ class Story(unittest.TestCase):
     def test_3_the_sdks_work_through_a_gateway(self):
         url = gateway()["api_url"]
         env = {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "KEIKI": str(kubelet.program)}
-        env |= {"E2B_API_KEY": KEYS["ours"], "OTHER_KEY": KEYS["theirs"]}
+        env |= {
+            "E2B_API_KEY": KEYS["ours"],
+            "KEIKI_API_KEY": KEYS["ours"],
+            "KEIKI_URL": url,
+            "OTHER_KEY": KEYS["theirs"],
+        }
         done = subprocess.run([sys.executable, "-Bmunittest", "fleet"], env=os.environ | env)
         self.assertEqual(done.returncode, 0)
 

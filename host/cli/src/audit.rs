@@ -10,7 +10,7 @@ use keiki_audit::{Filter, Log, OWN_KIND, Record};
 use keiki_sandbox::Home;
 use serde_json::Value;
 
-use crate::{FAILURE, notice, units};
+use crate::{FAILURE, notice};
 
 /// How much of one value the table shows.
 const VALUE_CHARS: usize = 80;
@@ -29,7 +29,8 @@ pub(crate) enum Command {
     /// Remove the oldest records, in a way that `verify` accepts
     Prune {
         /// Keep what is younger than this, such as 90d
-        #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+        // It needs its unit, or a forgotten `d` would remove the whole log.
+        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
         older_than: Duration,
     },
 }
@@ -192,7 +193,7 @@ fn brief(value: &Value) -> String {
 
 fn time(text: &str) -> Result<SystemTime, String> {
     humantime::parse_rfc3339(text)
-        .or_else(|_| units::duration(text).map(ago))
+        .or_else(|_| humantime::parse_duration(text).map(ago))
         .map_err(|_| {
             String::from(
                 "give a time in UTC such as 2026-01-31T12:00:00Z, or a duration such as 2h",

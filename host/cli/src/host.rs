@@ -16,8 +16,8 @@ use crate::{notice, progress};
 
 /// What the emulated host needs for itself, its page cache and a workspace's changes.
 const SPARE_BYTES: u64 = 3 << 30;
-/// Set for the keiki that another has started in the emulated host.
-const RELAUNCHED_VARIABLE: &str = "KEIKI_RELAUNCHED";
+/// Set for a keiki in the emulated host whose ports the one outside has bound.
+const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
 
 /// What the command needs inside.
 pub(crate) struct Needs<'a> {
@@ -94,7 +94,10 @@ pub(crate) fn delegate(
     } = needs.emulation;
     command.args = env::args_os().skip(1).collect();
     command.env.extend(needs.env);
-    command.env.push((RELAUNCHED_VARIABLE.into(), "1".into()));
+    // A benchmark starts services inside, which must bind their own.
+    if !needs.listeners.is_empty() {
+        command.env.push((BOUND_VARIABLE.into(), "1".into()));
+    }
     command.env.retain(|(name, _)| name != "KEIKI_HOME");
     command
         .env
@@ -118,8 +121,8 @@ pub(crate) fn delegate(
 }
 
 /// Whether a keiki outside has run this command so far already, and bound its ports.
-pub(crate) fn is_relaunched() -> bool {
-    keiki_emulator::is_inside() && env::var_os(RELAUNCHED_VARIABLE).is_some()
+pub(crate) fn has_carried_ports() -> bool {
+    keiki_emulator::is_inside() && env::var_os(BOUND_VARIABLE).is_some()
 }
 
 pub(crate) fn warn_of(gaps: &[Gap]) {

@@ -16,7 +16,7 @@ use keiki_sandbox::egress::{Direct, Event, Grant, Observer, Policy, Route, Uplin
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::carried::Files;
-use crate::{host, notice};
+use crate::notice;
 
 /// The different denials and failures that are told on standard error.
 const MAX_NOTICES: usize = 100;
@@ -108,7 +108,7 @@ impl Args {
         }
         for grant in unfilled
             .iter()
-            .filter(|it| !policy.grants().contains(it) && !host::is_relaunched())
+            .filter(|it| !policy.grants().contains(it) && !is_relaunched())
         {
             notice(format_args!(
                 "a snapshot holds no secrets; --secret {grant} gives it that one again"
@@ -165,6 +165,11 @@ fn make_room_for_connections() {
         .map(|it| it.max(WANTED).min(limit.maximum.unwrap_or(u64::MAX)));
     // If this fails, only the connections beyond the old limit do.
     let _ = setrlimit(Resource::Nofile, limit);
+}
+
+/// Whether the process outside has said all this already.
+fn is_relaunched() -> bool {
+    keiki_emulator::has_outside()
 }
 
 fn observer(log: Option<File>) -> Observer {

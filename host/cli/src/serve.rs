@@ -94,7 +94,7 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     let (home, mut files) = (Home::from_env()?, Files::default());
     let placement = host::choose_to_serve(choice)?;
     let mut network = Network::from(args.network.read_policy(&mut files)?);
-    let is_relaunched = host::is_relaunched();
+    let is_relaunched = host::has_carried_ports();
     let listener = match is_relaunched {
         true => keiki_emulator::listener(0),
         false => TcpListener::bind(args.door.listen),

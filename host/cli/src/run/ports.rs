@@ -47,7 +47,7 @@ impl Publish {
 
 impl Ports {
     pub(super) fn bind(wanted: &[Publish]) -> Result<Self> {
-        let is_carried = host::is_relaunched();
+        let is_carried = host::has_carried_ports();
         let bind = |(index, it): (usize, &Publish)| {
             let listener = match is_carried {
                 true => keiki_emulator::listener(index),
