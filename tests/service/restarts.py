@@ -4,7 +4,7 @@ import unittest
 
 from e2b import SandboxQuery, SandboxState
 from keiki import Client, Sandbox, Upload
-from sdk import PATIENT, keiki
+from sdk import PATIENT
 
 
 def listed(name):
@@ -37,4 +37,4 @@ class AfterCrash(unittest.TestCase):
         box = Sandbox.connect(left.sandbox_id, **PATIENT)
         self.assertEqual(box.run_code("name").text, "'left'")
         self.assertIn("scripts", box.files.read("package.json"))
-        self.assertIn('"action":"lost"', keiki("audit", "export", "--kind", "sandbox"))
+        self.assertIn("lost", [it["details"]["action"] for it in Client().audit(kind="sandbox")])

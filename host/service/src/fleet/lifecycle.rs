@@ -154,6 +154,8 @@ impl Fleet {
             record.saved.replace(saved)
         };
         slot.trail.note_step("paused");
+        // Its history is as safe as its machine. The upkeep reports a log that cannot be synced.
+        let _ = self.books.log.sync();
         self.amend(slot, |_| {}).and_then(|()| self.store.sync())?;
         earlier.inspect(|it| self.discard(it));
         Ok(())
