@@ -49,6 +49,7 @@ impl Fixture {
                 let before = hunks
                     .split_inclusive('\n')
                     .filter_map(|line| line.strip_prefix([' ', '-']));
+                fs::create_dir_all(tree.join(file).parent().unwrap()).unwrap();
                 fs::write(tree.join(file), String::from_iter(before)).unwrap();
             }
         }
