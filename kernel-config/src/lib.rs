@@ -46,6 +46,7 @@ impl Kernel {
 
 /// Why a kernel could not be built or read.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// Kconfig overruled the fragments, because of a dependency or because an option is gone.
     #[error("these settings of the kernel's configuration did not take: {}", .0.join(", "))]

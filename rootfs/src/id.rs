@@ -11,7 +11,7 @@ use crate::Error;
 pub(crate) type Sum = [u8; 32];
 
 pub(crate) fn hex(sum: &Sum) -> String {
-    sum.iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(sum)
 }
 
 fn parse(text: &str) -> Option<Sum> {

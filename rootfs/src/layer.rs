@@ -45,9 +45,9 @@ impl Layer {
         }
         let index_path = directory.join(INDEX);
         let index = piece::open_stamped(&index_path, None, |mut file| {
-            let mut hasher = Sha256::new();
+            let mut hasher = digest_io::IoWrapper(Sha256::new());
             io::copy(&mut file, &mut hasher)?;
-            Ok(Sum::from(hasher.finalize()) == id.0)
+            Ok(Sum::from(hasher.0.finalize()) == id.0)
         })?;
         let Ok(Some(seal)) = read_seal(&index) else {
             return Err(Error::Damaged { path: index_path });

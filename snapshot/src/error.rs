@@ -10,6 +10,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// A failure to read or write a snapshot.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// There is no snapshot at this path.
     #[error("there is no snapshot at {0:?}")]

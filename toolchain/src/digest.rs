@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use digest_io::IoWrapper;
 use sha2::{Digest, Sha256};
 
 use crate::{Error, IoContext};
@@ -18,18 +19,18 @@ pub fn fingerprint<'a>(inputs: impl IntoIterator<Item = &'a str>) -> String {
         hasher.update(input.len().to_le_bytes());
         hasher.update(input);
     }
-    let mut digits = format!("{:x}", hasher.finalize());
+    let mut digits = hex::encode(hasher.finalize());
     digits.truncate(FINGERPRINT_DIGITS);
     digits
 }
 
 /// The SHA-256 of a file, in hexadecimal.
 pub fn sha256_file(path: &Path) -> Result<String, Error> {
-    let mut hasher = Sha256::new();
+    let mut hasher = IoWrapper(Sha256::new());
     File::open(path)
         .and_then(|mut file| io::copy(&mut file, &mut hasher))
         .cannot("read", path)?;
-    Ok(format!("{:x}", hasher.finalize()))
+    Ok(hex::encode(hasher.0.finalize()))
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use std::process::ExitStatus;
 
 /// Why a tool, a download or the cache failed.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The job's cancel flag was set.
     #[error("the build was cancelled")]

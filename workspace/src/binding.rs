@@ -12,6 +12,7 @@ use crate::Error;
 /// What becomes of the guest's writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Mode {
     /// They go to a layer of the sandbox's own, and the directory is never changed.
     #[default]
@@ -60,6 +61,7 @@ pub struct Owner {
 
 /// How much a guest may add to the host's disk. Beyond it, the guest gets `ENOSPC`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Quota {
     /// The blocks of regular files, in bytes.
     pub bytes: u64,
@@ -69,10 +71,12 @@ pub struct Quota {
 
 impl Quota {
     /// No limit but the disk's.
-    pub const NONE: Self = Self {
-        bytes: u64::MAX,
-        inodes: u64::MAX,
-    };
+    pub const NONE: Self = Self::new(u64::MAX, u64::MAX);
+
+    /// So many bytes, and so many new files.
+    pub const fn new(bytes: u64, inodes: u64) -> Self {
+        Self { bytes, inodes }
+    }
 }
 
 impl Default for Quota {

@@ -8,6 +8,7 @@ use crate::{MAX_MOUNTS, MAX_PACKS, Mode};
 
 /// Why a server could not be bound, saved or restored, or its state packed or reviewed.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The text names no [`Mode`].
     #[error("{0:?} is not a workspace mode; use copy, read-only or write-through")]

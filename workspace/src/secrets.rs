@@ -35,6 +35,7 @@ pub struct Masked {
 
 /// What a guest gets of a secret file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Treatment {
     /// The file, with stand-ins for its secret values.
     Masked,
@@ -42,6 +43,16 @@ pub enum Treatment {
     Hidden,
     /// The file as it is, since git's history shows that anyway.
     Tracked,
+}
+
+impl std::fmt::Display for Treatment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Masked => "masked",
+            Self::Hidden => "hidden",
+            Self::Tracked => "tracked",
+        })
+    }
 }
 
 /// In order of severity.

@@ -72,7 +72,7 @@ impl Rig {
     fn survey(&self, mode: Mode) -> Survey {
         let workspace = match mode {
             Mode::WriteThrough => "workspace/.git/config",
-            Mode::Copy | Mode::ReadOnly => "workspace",
+            _ => "workspace",
         };
         let mut pending = Vec::from(["outside", "mount", workspace].map(|it| self.path(it)));
         let mut survey = Survey::new();
@@ -118,10 +118,7 @@ impl Rig {
             scratch: Some(scratch.try_clone().unwrap()),
             packs: duplicate(packs),
             mounts: vec![self.open("mount")],
-            quota: Quota {
-                bytes: 256 << 10,
-                inodes: 24,
-            },
+            quota: Quota::new(256 << 10, 24),
             masks: Masks::stock(),
         })
     }

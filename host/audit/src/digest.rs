@@ -24,7 +24,7 @@ impl Digest {
 
 impl Serialize for Digest {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let sha256 = format!("{:x}", self.hasher.clone().finalize());
+        let sha256 = hex::encode(self.hasher.clone().finalize());
         json!({ "bytes": self.bytes, "sha256": sha256 }).serialize(serializer)
     }
 }

@@ -107,7 +107,7 @@ impl Record {
         };
         let mut line = serde_json::to_string(&body).map_err(|it| Error::Invalid(it.to_string()))?;
         line.pop();
-        line += &ending(&format!("{:x}", Sha256::digest(&line)));
+        line += &ending(&hex::encode(Sha256::digest(&line)));
         if line.len() >= MAX_RECORD_BYTES {
             return Err(Error::Invalid("it is longer than 1 MiB".into()));
         }
@@ -124,7 +124,7 @@ impl Record {
 
     pub(crate) fn matches_its_hash(&self) -> bool {
         (self.line.strip_suffix(&ending(&self.hash)))
-            .is_some_and(|body| format!("{:x}", Sha256::digest(body)) == self.hash)
+            .is_some_and(|body| hex::encode(Sha256::digest(body)) == self.hash)
     }
 
     pub(crate) fn own(&self) -> Option<Own> {

@@ -5,12 +5,10 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD as BASE64;
 
@@ -37,15 +35,8 @@ impl Files {
             return Ok(pieces?.concat());
         }
 
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        let bytes = keiki_text::read_bounded(path, MAX_FILE_BYTES)
             .with_context(|| format!("cannot read {path:?}"))?;
-        ensure!(
-            bytes.len() as u64 <= MAX_FILE_BYTES,
-            "{path:?} is over {} MiB",
-            MAX_FILE_BYTES >> 20
-        );
         if !path.is_file()
             || ["/dev/fd", "/dev/stdin", "/proc"]
                 .iter()

@@ -95,8 +95,8 @@ impl Hasher {
     /// The digest of everything so far.
     pub(crate) fn digest(&self) -> Digest {
         Digest(match self {
-            Self::Sha256(hasher) => format!("sha256:{:x}", hasher.clone().finalize()),
-            Self::Sha512(hasher) => format!("sha512:{:x}", hasher.clone().finalize()),
+            Self::Sha256(hasher) => format!("sha256:{}", hex::encode(hasher.clone().finalize())),
+            Self::Sha512(hasher) => format!("sha512:{}", hex::encode(hasher.clone().finalize())),
         })
     }
 }
@@ -107,7 +107,8 @@ mod tests {
 
     #[test]
     fn content_is_checked_with_the_algorithm_that_names_it() {
-        let digest = Digest::parse(&format!("sha512:{:x}", Sha512::digest("abc"))).unwrap();
+        let digest =
+            Digest::parse(&format!("sha512:{}", hex::encode(Sha512::digest("abc")))).unwrap();
         digest.verify(b"abc").unwrap();
         assert!(digest.verify(b"abd").is_err());
     }

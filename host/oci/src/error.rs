@@ -15,6 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why an image could not be found, read or pushed. No variant holds a credential, and what a
 /// server or a file said is escaped.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The job's cancel flag was set. This is never wrapped in [`Error::Image`].
     #[error("the transfer was cancelled")]

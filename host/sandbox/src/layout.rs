@@ -260,7 +260,7 @@ mod tests {
             ..Options::default()
         };
         let saved = Layout::default().with(&quota(Some(1), Some(2))).unwrap();
-        let Quota { bytes, inodes } = saved.with(&quota(None, Some(3))).unwrap().quota;
+        let Quota { bytes, inodes, .. } = saved.with(&quota(None, Some(3))).unwrap().quota;
         assert_eq!((bytes, inodes), (1, 3));
         let usual = Quota::default().bytes;
         assert_eq!(

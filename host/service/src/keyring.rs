@@ -4,8 +4,8 @@
 //! line.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::{self};
+use std::io::{self};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -155,14 +155,8 @@ impl Handed {
 }
 
 fn text_of(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|it| it.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(Error::file("read", path))? as u64 > MAX_FILE_BYTES {
-        return Err(Error::Invalid(format!(
-            "{path:?} is over {} MiB",
-            MAX_FILE_BYTES >> 20
-        )));
-    }
+    let bytes =
+        keiki_text::read_bounded(path, MAX_FILE_BYTES).map_err(Error::file("read", path))?;
     keiki_text::decode(&bytes).map_err(|why| Error::Invalid(format!("{path:?}: {why}")))
 }
 

@@ -4,7 +4,25 @@
 
 mod units;
 
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+
 pub use units::{parse_duration, parse_size};
+
+/// The whole of a file or a pipe, unless it has more than `limit` bytes.
+pub fn read_bounded(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    let mut bytes = Vec::with_capacity(file.metadata()?.len().min(limit) as usize + 1);
+    if file.take(limit + 1).read_to_end(&mut bytes)? as u64 <= limit {
+        return Ok(bytes);
+    }
+    let problem = match limit.is_multiple_of(1 << 20) {
+        true => format!("it is over {} MiB", limit >> 20),
+        false => format!("it is over {limit} bytes"),
+    };
+    Err(io::Error::new(ErrorKind::FileTooLarge, problem))
+}
 
 /// A file that [`decode`] cannot read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,6 +60,18 @@ mod tests {
         ] {
             assert_eq!(decode(&bytes).unwrap(), "é\nb\n");
         }
+    }
+
+    #[test]
+    fn a_file_is_read_up_to_its_limit_and_an_endless_one_is_refused() {
+        let path = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"));
+        let whole = std::fs::read(path).unwrap();
+        let length = whole.len() as u64;
+        assert_eq!(read_bounded(path, length).unwrap(), whole);
+        let kind = read_bounded(path, length - 1).unwrap_err().kind();
+        assert_eq!(kind, ErrorKind::FileTooLarge);
+        let error = read_bounded(Path::new("/dev/zero"), 1 << 20).unwrap_err();
+        assert_eq!(error.to_string(), "it is over 1 MiB");
     }
 
     #[test]

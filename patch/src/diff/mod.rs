@@ -148,7 +148,7 @@ fn same_content(before: Option<&Blob>, after: Option<&Blob>) -> bool {
 }
 
 fn hex_id(blob: &Blob) -> String {
-    blob.id.iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&blob.id)
 }
 
 fn mode(blob: &Blob) -> &'static str {

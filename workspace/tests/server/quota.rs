@@ -13,10 +13,7 @@ use crate::wire::*;
 
 /// A whole number of blocks on any file system.
 const UNIT: u64 = 64 << 10;
-const QUOTA: Quota = Quota {
-    bytes: 4 * UNIT,
-    inodes: 3,
-};
+const QUOTA: Quota = Quota::new(4 * UNIT, 3);
 const FULL: Result<()> = Err(Errno::NOSPC);
 
 fn limited(rig: &Rig, mode: Mode) -> Binding {

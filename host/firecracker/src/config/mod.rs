@@ -6,8 +6,6 @@ mod limits;
 mod machine;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::de::{DeserializeOwned, Error, IgnoredAny};
@@ -18,7 +16,7 @@ pub(crate) use self::cpu::Cpu;
 pub(crate) use self::devices::*;
 pub(crate) use self::limits::{RateLimiter, TokenBucket};
 pub(crate) use self::machine::*;
-use crate::error::{Context, Result, refuse};
+use crate::error::{Context, Result};
 
 /// The most that is read of a file that a user writes.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -88,16 +86,7 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> 
 }
 
 pub(crate) fn read_bounded(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    (File::open(path).and_then(|file| {
-        bytes.reserve_exact(file.metadata()?.len().min(limit) as usize + 1);
-        file.take(limit + 1).read_to_end(&mut bytes)
-    }))
-    .cannot_at("read", path)?;
-    if bytes.len() as u64 > limit {
-        refuse!("cannot read {path:?}: it has more than {limit} bytes");
-    }
-    Ok(bytes)
+    keiki_text::read_bounded(path, limit).cannot_at("read", path)
 }
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {

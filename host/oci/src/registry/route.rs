@@ -4,10 +4,10 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use ipnet::IpNet;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
@@ -149,19 +149,8 @@ fn entries(list: &str) -> impl Iterator<Item = String> {
 
 /// Whether `HOST`, `HOST:PORT` or `ADDRESS/BITS` covers an address.
 fn covers(entry: &str, url: &Url, with_subdomains: bool) -> bool {
-    if let Some((network, bits)) = entry.split_once('/') {
-        let (shared_bits, width) = match (network.parse(), url.address()) {
-            (Ok(IpAddr::V4(a)), Some(IpAddr::V4(b))) => {
-                ((a.to_bits() ^ b.to_bits()).leading_zeros(), 32)
-            }
-            (Ok(IpAddr::V6(a)), Some(IpAddr::V6(b))) => {
-                ((a.to_bits() ^ b.to_bits()).leading_zeros(), 128)
-            }
-            _ => return false,
-        };
-        return bits
-            .parse()
-            .is_ok_and(|bits| shared_bits >= width.min(bits));
+    if let Ok(network) = entry.parse::<IpNet>() {
+        return url.address().is_some_and(|it| network.contains(&it));
     }
     let name = entry.strip_suffix(&format!(":{}", url.port()));
     match url.host().strip_suffix(name.unwrap_or(entry)) {

@@ -67,7 +67,7 @@ pub(crate) fn config_file(architecture: &str, layers: &[&[u8]]) -> String {
 }
 
 pub(crate) fn digest(content: &[u8]) -> String {
-    format!("sha256:{:x}", Sha256::digest(content))
+    format!("sha256:{}", hex::encode(Sha256::digest(content)))
 }
 
 pub(crate) fn gzip(content: &[u8]) -> Vec<u8> {

@@ -115,9 +115,10 @@ impl Copy {
             ]
             .join(&0),
         );
+        let mut hash = digest_io::IoWrapper(hash);
         self.write(true, Purpose::Key, Writer::new(&mut hash))
             .map_err(|why| self.place.blame(why))?;
-        Ok(format!("{:x}", hash.finalize()))
+        Ok(hex::encode(hash.0.finalize()))
     }
 
     fn write(

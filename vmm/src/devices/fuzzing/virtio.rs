@@ -156,10 +156,7 @@ pub fn drive(kind: Kind, steps: &[Step]) {
                 let mut server = Server::new(OWNER);
                 let binding = Binding {
                     scratch: Some(File::open(&scratch).unwrap().into()),
-                    quota: Quota {
-                        bytes: 1 << 20,
-                        inodes: 16,
-                    },
+                    quota: Quota::new(1 << 20, 16),
                     ..Binding::default()
                 };
                 server.bind(binding).unwrap();
