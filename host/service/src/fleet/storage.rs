@@ -35,8 +35,12 @@ impl Payer for Account {
 
     fn charge(&self, files: &[PathBuf]) -> keiki_sandbox::Result<()> {
         for path in files.iter().filter(|it| !self.free.contains(it)) {
+            // The charge must outlast a move of the home.
+            let within = path
+                .strip_prefix(self.fleet.settings.home.path())
+                .unwrap_or(path);
             let (key, bytes) = (
-                (self.tenant.clone(), path.clone()),
+                (self.tenant.clone(), within.to_owned()),
                 path.metadata().map_or(0, |it| it.blocks() * 512),
             );
             if lock(&self.fleet.layers)
@@ -83,7 +87,10 @@ impl Fleet {
     /// Stops charging for the files that the operator has pruned.
     pub(super) fn forget_pruned(&self) {
         let all = Vec::from_iter(lock(&self.layers).keys().cloned());
-        for key in all.into_iter().filter(|it| !it.1.exists()) {
+        for key in all
+            .into_iter()
+            .filter(|it| !self.settings.home.path().join(&it.1).exists())
+        {
             if self.store.remove(Kind::Layer, &format!("{key:?}")).is_ok() {
                 lock(&self.layers).remove(&key);
             }
