@@ -122,12 +122,16 @@ impl Seccomp {
 }
 
 fn standard() -> Result<Filters> {
-    Ok(Filters::compile_with(|role| match role {
+    Ok(Filters::compile_with(more)?)
+}
+
+pub(crate) fn more(role: Role) -> &'static [Allow] {
+    match role {
         Role::Main => MAIN,
         Role::Api => API,
         Role::Vcpu => VCPU,
         Role::Fs | Role::Disk => &[],
-    })?)
+    }
 }
 
 fn program(instructions: &[u64]) -> BpfProgram {

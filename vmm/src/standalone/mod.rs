@@ -7,7 +7,7 @@
 mod assembly;
 mod console;
 mod controls;
-mod filters;
+pub(crate) mod filters;
 mod spec;
 
 use std::ffi::c_int;
