@@ -20,7 +20,7 @@ add_kernels_and_template() {
     kernel=$(grep -o 'kernel-[0-9a-f]*' "$home/templates/python.json")
     mkdir -p "$cache" "$share/keiki/images"
     cp -r "$home/cache/$kernel" "$cache"
-    KEIKI_HOME=$work/home $keiki --host emulated template build python
+    KEIKI_HOME=$work/home $keiki template build --host emulated python
     mv "$cache"/{kernel,emulator}-*/ "$share/keiki"
     mv "$cache"/images/{layers,memos} "$share/keiki/images"
 }

@@ -70,6 +70,9 @@ fn a_users_workload_is_checked_at_a_set_rate() {
         r#"answered "42" instead of "41""#,
     );
     assert_eq!(fs::read_dir(output.path()).unwrap().count(), 0);
+    let mut after_boot = bench(&format!("boot {method} 41"), &output);
+    assert_refused(&mut after_boot, "instead of");
+    assert_eq!(samples(&output)["summary"][0]["measure"], "boot");
 
     let (status, table, stderr) = run(&mut bench(&format!("{method} 42"), &output));
     assert!(

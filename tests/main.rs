@@ -44,6 +44,7 @@ mod snapshots;
 mod software;
 mod templates;
 mod terminals;
+mod trail;
 mod vsock;
 mod workspace;
 
@@ -117,6 +118,7 @@ fn trials() -> Vec<Trial> {
         software::TESTS,
         templates::TESTS,
         terminals::TESTS,
+        trail::TESTS,
         vsock::TESTS,
         workspace::TESTS,
     ];

@@ -1,5 +1,6 @@
 //! The records of a job's start and end.
 
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use keiki_sandbox::{Job, Outcome, Program, Stream};
@@ -9,27 +10,35 @@ use crate::{Digest, Excerpt};
 
 /// The kind and the details of the record that must be written before `job` starts.
 pub fn job_start(job: &Job) -> Option<(&'static str, Map<String, Value>)> {
-    let (kind, field, text) = match &job.program {
-        Program::Command(argv) => {
-            let words = Vec::from_iter(argv.iter().map(|it| it.as_bytes()));
-            ("command", "argv", Excerpt::of(&words.join(&0)))
-        }
-        Program::Code(code) => ("cell", "code", Excerpt::of(code.as_bytes())),
-        Program::Script { source, .. } => ("cell", "code", Excerpt::of(source)),
-        _ => return None,
-    };
     let directory = job.directory.as_ref().map(|it| it.to_string_lossy());
     let variables = job.env.iter().map(|it| it.0.to_string_lossy());
-    let details = [
-        (field, json!(text)),
-        ("user", json!(job.user)),
-        ("directory", json!(directory)),
-        ("variables", variables.collect()),
-    ];
-    Some((
-        kind,
-        Map::from_iter(details.map(|(name, value)| (name.into(), value))),
-    ))
+    let mut details = Map::new();
+    let mut put = |name: &str, value| details.insert(name.into(), value);
+    put("user", json!(job.user));
+    put("directory", json!(directory));
+    put("variables", variables.collect());
+    let kind = match &job.program {
+        Program::Command(argv) => {
+            put("argv", words(argv));
+            "command"
+        }
+        Program::Code(code) => {
+            put("code", json!(Excerpt::of(code.as_bytes())));
+            "cell"
+        }
+        Program::Script { name, source, args } => {
+            put("code", json!(Excerpt::of(source)));
+            put("argv", words(&[&[name.into()], &args[..]].concat()));
+            "cell"
+        }
+        _ => return None,
+    };
+    Some((kind, details))
+}
+
+fn words(argv: &[OsString]) -> Value {
+    let words = Vec::from_iter(argv.iter().map(|it| it.as_bytes()));
+    json!(Excerpt::of(&words.join(&0)))
 }
 
 /// Of all that has passed to and from a job.

@@ -36,7 +36,13 @@ pub use crate::service::ServiceSettings;
 pub use crate::settings::{Settings, Suite, Workload};
 
 /// Runs the suites that `settings` names. This needs a usable KVM.
-pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
+///
+/// `keep` gets the results so far before each further suite, which may fail or be interrupted.
+pub fn run(
+    settings: &Settings,
+    build: &Build<'_>,
+    keep: impl Fn(&Report) -> Result<()>,
+) -> Result<Report> {
     host::prepare(settings)?;
     // The pages of a tmpfs cannot be evicted.
     if settings.owns_emulated_host && !settings.cold_cache {
@@ -44,8 +50,12 @@ pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
         staging::stage(settings)?;
     }
     let field = Field::new(settings, build)?;
-    let mut samples = Vec::new();
+    build.step("hashing what is measured");
+    let (context, mut samples) = (host::describe(&field)?, Vec::new());
     for suite in &settings.suites {
+        if !samples.is_empty() {
+            keep(&Report::new(context.clone(), samples.clone()))?;
+        }
         samples.extend(match suite {
             Suite::Boot => latency::boot(&field)?,
             Suite::Clone => [latency::clone(&field)?, load::measure(&field)?].concat(),
@@ -61,6 +71,5 @@ pub fn run(settings: &Settings, build: &Build<'_>) -> Result<Report> {
             Suite::Network => network::measure(&field)?,
         });
     }
-    build.step("hashing what was measured");
-    Ok(Report::new(host::describe(&field)?, samples))
+    Ok(Report::new(context, samples))
 }

@@ -15,7 +15,7 @@ use crate::{Result, Settings};
 
 const MEMORY: &str = "/dev/shm";
 
-/// Covers each file with its copy. The warm snapshots are made afresh.
+/// Covers each file with its copy. The warm snapshots and the audit log start afresh.
 pub(crate) fn stage(settings: &Settings) -> Result<()> {
     let template = &settings.template;
     let kernel = (settings.machine.kernel.clone()).unwrap_or_else(|| template.kernel());
@@ -33,10 +33,12 @@ pub(crate) fn stage(settings: &Settings) -> Result<()> {
     for (index, file) in files.iter().enumerate() {
         cover(file, &Path::new(MEMORY).join(index.to_string())).cannot("copy a file to memory")?;
     }
-    let warm = settings.home.warm();
-    fs::create_dir_all(&warm)
-        .and_then(|()| Ok(mount("tmpfs", &warm, "tmpfs", MountFlags::empty(), None)?))
-        .cannot("keep the warm snapshots in memory")
+    for place in [settings.home.warm(), settings.home.audit()] {
+        fs::create_dir_all(&place)
+            .and_then(|()| Ok(mount("tmpfs", &place, "tmpfs", MountFlags::empty(), None)?))
+            .cannot("keep the warm snapshots and the audit log in memory")?;
+    }
+    Ok(())
 }
 
 fn cover(file: &Path, copy: &Path) -> io::Result<()> {

@@ -33,6 +33,8 @@ enum Switch {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    #[command(flatten)]
+    host: host::Flag,
     /// For sandboxes: boot, clone, exec, density, fork, fs, egress, service, gateway. For keiki-vmm: api, block, network
     #[arg(required = true, value_name = "SUITE")]
     suites: Vec<Suite>,
@@ -176,7 +178,8 @@ pub(crate) struct Args {
     stream: u64,
 }
 
-pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
+pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
+    let choice = args.host.choice;
     ensure!(
         !args.instruction_clock || choice != Choice::Kvm,
         "only the emulated host has an instruction clock"
@@ -224,7 +227,9 @@ pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8>
     if settings.suites.contains(&Suite::Fs) {
         settings.fs.peer = args.fs_peer()?;
     }
-    let report = progress::watch(signals, |build| keiki_bench::run(&settings, build))?;
+    let report = progress::watch(signals, |build| {
+        keiki_bench::run(&settings, build, |so_far| so_far.write(&args.output))
+    })?;
     // The table comes first, so that a full disk does not lose the run.
     io::stdout().write_all(report.to_string().as_bytes())?;
     report.write(&args.output)?;

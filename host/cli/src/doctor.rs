@@ -13,26 +13,8 @@ use crate::units::show_size;
 
 /// What building the kernel and the stock template takes at its peak.
 const BUILD_BYTES: u64 = 4 << 30;
-/// The programs and files that those builds need, and the Debian packages that hold them.
-const BUILD_TOOLS: [(&str, &str); 14] = [
-    ("gcc", "gcc"),
-    ("make", "make"),
-    ("flex", "flex"),
-    ("bison", "bison"),
-    ("bc", "bc"),
-    ("lz4", "lz4"),
-    ("xz", "xz-utils"),
-    ("mmdebstrap", "mmdebstrap"),
-    ("apt-get", "apt"),
-    ("gpg", "gpg"),
-    ("pip3", "python3-pip"),
-    ("newuidmap", "uidmap"),
-    ("/usr/include/gelf.h", "libelf-dev"),
-    (
-        "/usr/share/keyrings/debian-archive-keyring.gpg",
-        "debian-archive-keyring",
-    ),
-];
+/// What `make` installs. Each line has a purpose, a program, file or <header>, and its Debian package.
+const PACKAGES: &str = include_str!("../../../scripts/packages.txt");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
@@ -226,19 +208,37 @@ fn check_home(report: &mut Report, home: &Home) {
 fn check_tools(report: &mut Report) {
     let search = env::var_os("PATH").unwrap_or_default();
     let is_missing =
-        |tool| !env::split_paths(&search).any(|directory| directory.join(tool).is_file());
-    let missing = BUILD_TOOLS.iter().filter(|(tool, _)| is_missing(tool));
-    let (tools, packages): (Vec<_>, Vec<_>) = missing.copied().unzip();
+        |tool: &str| !env::split_paths(&search).any(|directory| directory.join(tool).is_file());
+    let missing = build_tools().filter(|(tool, _)| is_missing(tool));
+    let (tools, packages): (Vec<_>, Vec<_>) = missing.unzip();
     if tools.is_empty() {
         return report.add(Verdict::Good, "build tools", "all are installed");
     }
     report.add(
         Verdict::Warning,
         "build tools",
-        format_args!("missing: {}", tools.join(", ")),
+        format_args!(
+            "a kernel or a stock template that did not come with keiki needs {}",
+            tools.join(", ")
+        ),
     );
     report.fix(format_args!(
         "run `sudo apt-get install {}`",
         packages.join(" ")
     ));
+}
+
+/// Each program or file that keiki runs or reads as it builds, and the package that holds it.
+fn build_tools() -> impl Iterator<Item = (String, &'static str)> {
+    PACKAGES.lines().filter_map(|line| {
+        let ["build", evidence, package, ..] = *Vec::from_iter(line.split_whitespace()) else {
+            return None;
+        };
+        let tool = match evidence.strip_prefix('<') {
+            Some(header) => format!("/usr/include/{}", header.trim_end_matches('>')),
+            None => evidence.into(),
+        };
+        // A library is for compiling keiki itself, and QEMU has a line of its own in the report.
+        (!tool.ends_with(".a") && !tool.starts_with("qemu")).then_some((tool, package))
+    })
 }

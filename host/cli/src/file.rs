@@ -7,13 +7,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use clap::Subcommand;
-use keiki_emulator::Choice;
 use keiki_sandbox::{FileInfo, FileKind, Sandbox, printable};
 use serde_json::json;
 
 use crate::notice;
 use crate::resumed::{Effect, Saved};
 use crate::signals::Signals;
+use crate::trail::Trail;
 
 /// How soon a watch notices a signal.
 const SIGNAL_LATENCY: Duration = Duration::from_millis(200);
@@ -70,26 +70,42 @@ impl Tree {
     }
 }
 
-pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Result<u8> {
+pub(crate) fn main(command: &Command, signals: &Signals) -> Result<u8> {
     let (target, effect) = match command {
         Command::Read(target) | Command::Stat(target) => (target, Effect::Looks),
         Command::List(tree) | Command::Watch(tree) => (&tree.target, Effect::Looks),
         Command::Move { target, .. } | Command::Remove(target) => (target, Effect::Changes),
         Command::Write(target) => (target, Effect::ChangesByInput),
     };
-    let work = |sandbox: &mut Sandbox| perform(command, target, sandbox, signals);
-    target
-        .saved
-        .resume(effect, choice, signals, work)
-        .or_else(|error| {
-            let is_unread = (error.downcast_ref::<io::Error>())
-                .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe);
-            if is_unread && effect == Effect::Looks {
-                Ok(128 + libc::SIGPIPE as u8)
-            } else {
-                Err(error)
-            }
-        })
+    let work = |sandbox: &mut Sandbox, trail: &Trail| {
+        record(command, target, trail)?;
+        perform(command, target, sandbox, signals)
+    };
+    target.saved.resume(effect, signals, work).or_else(|error| {
+        let is_unread = (error.downcast_ref::<io::Error>())
+            .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe);
+        if is_unread && effect == Effect::Looks {
+            Ok(128 + libc::SIGPIPE as u8)
+        } else {
+            Err(error)
+        }
+    })
+}
+
+fn record(command: &Command, target: &Target, trail: &Trail) -> Result<()> {
+    let (action, to) = match command {
+        Command::Read(_) => ("read", Path::new("")),
+        Command::Write(_) => ("write", Path::new("")),
+        Command::Move { to, .. } => ("move", &**to),
+        Command::Remove(_) => ("remove", Path::new("")),
+        Command::Stat(_) | Command::List(_) | Command::Watch(_) => return Ok(()),
+    };
+    let [path, to] = [&*target.path, to].map(Path::to_string_lossy);
+    let user = target.user.as_deref().unwrap_or_default();
+    trail.begin(
+        "file",
+        &json!({"action": action, "path": path, "to": to, "user": user}),
+    )
 }
 
 fn perform(

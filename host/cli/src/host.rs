@@ -19,6 +19,21 @@ const SPARE_BYTES: u64 = 3 << 30;
 /// Set for a keiki in the emulated host whose ports the one outside has bound.
 const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
 
+/// For the commands that start guests.
+#[derive(Clone, Copy, clap::Args)]
+#[group(skip)]
+pub(crate) struct Flag {
+    /// Where guests run: auto, kvm or emulated
+    #[arg(
+        long = "host",
+        value_name = "HOST",
+        env = "KEIKI_HOST",
+        default_value_t,
+        display_order = 100
+    )]
+    pub(crate) choice: Choice,
+}
+
 /// What the command needs inside.
 pub(crate) struct Needs<'a> {
     pub(crate) home: &'a Home,

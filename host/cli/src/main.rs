@@ -22,13 +22,13 @@ mod signals;
 mod snapshot;
 mod template;
 mod terminal;
+mod trail;
 mod units;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use keiki_emulator::Choice;
 
 use crate::signals::Signals;
 
@@ -39,20 +39,13 @@ const FAILURE: u8 = 125;
 #[derive(Parser)]
 #[command(name = "keiki", version)]
 struct Cli {
-    /// Where the guests that this command starts run: auto, kvm or emulated
-    #[arg(
-        long,
-        global = true,
-        env = "KEIKI_HOST",
-        default_value_t,
-        display_order = 100
-    )]
-    host: Choice,
     #[command(subcommand)]
     command: Command,
 }
 
+// Building the options of every command would add a twentieth to a run.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run code or a command in a new sandbox
     Run(Box<run::Args>),
@@ -85,7 +78,7 @@ enum Command {
     /// Measure speed and density, beside other monitors
     Bench(Box<bench::Args>),
     /// Say what this host has and lacks, and how to mend it
-    Doctor,
+    Doctor(host::Flag),
     /// Print a shell's completions for keiki
     Completions {
         /// The shell
@@ -113,19 +106,19 @@ fn main() -> ExitCode {
         }
     };
     let result = match cli.command {
-        Command::Run(args) => run::main(&args, cli.host, &mut signals),
-        Command::Template(command) => template::main(&command, cli.host, &signals),
+        Command::Run(args) => run::main(&args, &mut signals),
+        Command::Template(command) => template::main(&command, &signals),
         Command::Snapshot(command) => snapshot::main(&command),
-        Command::File(command) => file::main(&command, cli.host, &signals),
-        Command::Process(command) => process::main(&command, cli.host, &signals),
-        Command::Serve(args) => serve::main(&args, cli.host, &signals),
+        Command::File(command) => file::main(&command, &signals),
+        Command::Process(command) => process::main(&command, &signals),
+        Command::Serve(args) => serve::main(&args, &signals),
         Command::Gateway(args) => gateway::main(&args, &signals),
         Command::Sandbox(args) => sandbox::main(&args, &signals),
-        Command::Mcp(args) => mcp::main(&args, cli.host, &signals),
+        Command::Mcp(args) => mcp::main(&args, &signals),
         Command::Key(command) => key::main(&command),
         Command::Audit(command) => audit::main(&command),
-        Command::Bench(args) => bench::main(&args, cli.host, &signals),
-        Command::Doctor => doctor::main(cli.host),
+        Command::Bench(args) => bench::main(&args, &signals),
+        Command::Doctor(host) => doctor::main(host.choice),
         Command::Completions { shell } => manual::completions(shell),
         Command::ManPages { directory } => manual::pages(&directory),
     };

@@ -1,7 +1,6 @@
 //! `keiki mcp`.
 
 use anyhow::Result;
-use keiki_emulator::Choice;
 use keiki_sandbox::{Home, Template, WorkspaceMode};
 
 use crate::carried::Files;
@@ -13,6 +12,8 @@ use crate::{network, progress};
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("files")))]
 pub(crate) struct Args {
+    #[command(flatten)]
+    host: host::Flag,
     /// The template to clone
     #[arg(long, value_name = "NAME", default_value = "python")]
     template: String,
@@ -22,13 +23,15 @@ pub(crate) struct Args {
     network: network::Args,
 }
 
-pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
+pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
     let (home, mut options, mut files) = (
         Home::from_env()?,
         args.workspace.options()?,
         Files::default(),
     );
-    let placement = options.check().map(|()| host::choose_to_serve(choice))??;
+    let placement = options
+        .check()
+        .map(|()| host::choose_to_serve(args.host.choice))??;
     let written = options
         .workspace
         .clone()

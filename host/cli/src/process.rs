@@ -5,7 +5,6 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result};
 use clap::Subcommand;
-use keiki_emulator::Choice;
 use keiki_sandbox::{JobId, Process, Sandbox, printable};
 use signal_hook::low_level::signal_name;
 
@@ -35,11 +34,11 @@ pub(crate) enum Command {
     },
 }
 
-pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Result<u8> {
+pub(crate) fn main(command: &Command, signals: &Signals) -> Result<u8> {
     match command {
-        Command::List { saved } => saved.resume(Effect::Looks, choice, signals, list),
+        Command::List { saved } => saved.resume(Effect::Looks, signals, |sandbox, _| list(sandbox)),
         Command::Signal { saved, id, signal } => {
-            saved.resume(Effect::Changes, choice, signals, |sandbox| {
+            saved.resume(Effect::Changes, signals, |sandbox, _| {
                 let id = find(sandbox, *id)?.id;
                 Ok(sandbox.signal(id, *signal)?)
             })

@@ -3,11 +3,13 @@
 use std::fs::{self, File};
 
 use anyhow::{Context, Result};
-use keiki_emulator::{Choice, choose};
+use keiki_emulator::choose;
 use keiki_sandbox::{Home, Options, Sandbox, Snapshot, WorkspaceMode};
+use serde_json::json;
 
 use crate::host::{self, Needs};
 use crate::signals::Signals;
+use crate::trail::Trail;
 
 #[derive(clap::Args)]
 pub(crate) struct Saved {
@@ -19,6 +21,8 @@ pub(crate) struct Saved {
     /// write-through, if it was saved in that mode
     #[arg(long, value_name = "MODE", default_value_t, hide_default_value = true)]
     workspace_mode: WorkspaceMode,
+    #[command(flatten)]
+    host: host::Flag,
 }
 
 /// What the work does.
@@ -35,9 +39,8 @@ impl Saved {
     pub(crate) fn resume(
         &self,
         effect: Effect,
-        choice: Choice,
         signals: &Signals,
-        work: impl FnOnce(&mut Sandbox) -> Result<()>,
+        work: impl FnOnce(&mut Sandbox, &Trail) -> Result<()>,
     ) -> Result<u8> {
         let (home, name) = (Home::from_env()?, &self.snapshot);
         let description = Snapshot::describe(&home, name)?;
@@ -54,18 +57,22 @@ impl Saved {
                 .collect(),
             ..Needs::new(&home, &description.machine)
         };
-        if let Some(status) = host::delegate(&choose(choice)?, needs, signals)? {
+        if let Some(status) = host::delegate(&choose(self.host.choice)?, needs, signals)? {
             return Ok(status);
         }
         let (snapshot, mut options) = (Snapshot::named(&home, name)?, Options::default());
         host::warn_of(snapshot.jail_gaps());
         (options.accept_changes, options.workspace_mode) =
             (self.accept_changes, self.workspace_mode);
+        let trail = Trail::open(&home)?;
+        options.network.observer = Some(trail.observer(None));
         let mut sandbox = crate::run::spawn(&snapshot, &options)?;
-        work(&mut sandbox)?;
+        trail.note_start(&sandbox, json!({"action": "resumed", "from": name}));
+        work(&mut sandbox, &trail)?;
         if effect != Effect::Looks && signals.status().is_none() {
             (sandbox.save_as(name))
                 .with_context(|| format!("cannot save the snapshot {name:?}"))?;
+            trail.note_save(name);
         }
         Ok(signals.status().unwrap_or(0))
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use keiki_emulator::{Choice, Errand, Placement, run_errand};
+use keiki_emulator::{Errand, Placement, run_errand};
 use keiki_sandbox::recipe::Base;
 use keiki_sandbox::{Home, Network, Recipe, Template};
 use keiki_service::{Keys, NodeName, Quotas, Root, Settings};
@@ -23,6 +23,8 @@ const EMULATED_MEMORY_BYTES: u64 = 8 << 30;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    #[command(flatten)]
+    host: host::Flag,
     #[command(flatten)]
     door: door::Args,
     /// Tell clients that sandboxes are at PORT-ID.NAME
@@ -90,9 +92,9 @@ pub(crate) struct Args {
     network: network::Args,
 }
 
-pub(crate) fn main(args: &Args, choice: Choice, signals: &Signals) -> Result<u8> {
+pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
     let (home, mut files) = (Home::from_env()?, Files::default());
-    let placement = host::choose_to_serve(choice)?;
+    let placement = host::choose_to_serve(args.host.choice)?;
     let mut network = Network::from(args.network.read_policy(&mut files)?);
     let is_relaunched = host::has_carried_ports();
     let listener = match is_relaunched {

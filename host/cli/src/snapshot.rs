@@ -27,8 +27,8 @@ pub(crate) enum Command {
         names: Vec<String>,
     },
     /// Remove snapshots; those that were saved from them stay whole
-    #[command(visible_alias = "remove")]
-    Rm {
+    #[command(visible_alias = "rm")]
+    Remove {
         /// The snapshots' names
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
@@ -53,7 +53,9 @@ pub(crate) fn main(command: &Command) -> Result<u8> {
                 Ok(writeln!(io::stdout(), "{name}: ok")?)
             }));
         }
-        Command::Rm { names } => return Ok(each(names, |name| Ok(Snapshot::remove(&home, name)?))),
+        Command::Remove { names } => {
+            return Ok(each(names, |name| Ok(Snapshot::remove(&home, name)?)));
+        }
     };
     io::stdout().write_all(text.as_bytes())?;
     Ok(0)
@@ -109,11 +111,7 @@ fn object(name: &str, it: &Description) -> Value {
         "name": name,
         "template": it.template,
         "sandbox_id": it.sandbox,
-        "network": {
-            "allow": it.policy.rules(),
-            "secrets": it.policy.grants(),
-            "hosts": it.policy.pins(),
-        },
+        "network": crate::network::object(&it.policy),
         "saved_at": time(it),
         "cpus": it.machine.cpus,
         "memory_bytes": it.machine.memory_bytes,

@@ -149,7 +149,7 @@ fn the_doctor_names_what_is_missing_and_its_fix() {
     assert_eq!(output.status.code(), Some(1));
     for words in [
         "qemu-system-x86",
-        "apt-get install gcc",
+        "apt-get install gcc bc bison curl flex",
         "keiki template build",
     ] {
         assert!(report.contains(words), "{report}");
@@ -205,4 +205,21 @@ fn the_emulated_host_reaches_what_is_admitted_on_this_machine() {
         .unwrap();
     assert_eq!(output.stdout, b"from outside\n", "{output:?}");
     assert_eq!(server.join().unwrap(), "last words\n");
+}
+
+#[test]
+fn only_a_command_that_starts_guests_takes_a_host() {
+    let home = tempfile::tempdir().unwrap();
+    for (command, starts_guests) in [
+        ("run", true),
+        ("template build", true),
+        ("template list", false),
+        ("file read", true),
+        ("audit list", false),
+        ("gateway", false),
+    ] {
+        let args = Vec::from_iter(command.split(' ').chain(["--help"]));
+        let help = keiki(home.path(), &args).1;
+        assert_eq!(help.contains("--host <HOST>"), starts_guests, "{help}");
+    }
 }

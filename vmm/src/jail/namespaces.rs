@@ -43,7 +43,7 @@ pub(super) fn shut_in(privileged: bool) -> Result<(), Gap> {
     let fix = match privileged {
         true => "give keiki CAP_SYS_ADMIN, and no seccomp or AppArmor profile that forbids mounts",
         false if fs::read(APPARMOR_SWITCH).is_ok_and(|value| value.starts_with(b"1")) => {
-            "load keiki's AppArmor profile, with `sudo make install install-apparmor` in its source"
+            "load the AppArmor profile `keiki-launcher`, as the manual's page on installing says"
         }
         false => "let ordinary users make user namespaces, or start keiki as root",
     };

@@ -26,6 +26,8 @@ use crate::{network, terminal, units};
                   and 127 as a shell does, and 128+N for signal N."
 )]
 pub(crate) struct Args {
+    #[command(flatten)]
+    pub(super) host: crate::host::Flag,
     /// Code to run in the warm interpreter; its last expression is printed
     #[arg(
         long,

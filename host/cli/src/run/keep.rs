@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
 use crate::notice;
+use crate::trail::Trail;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -99,7 +100,13 @@ impl Args {
     }
 
     /// A job that was killed has spoilt the sandbox, which then replaces no snapshot.
-    pub(super) fn save(&self, home: &Home, sandbox: &mut Sandbox, is_spoilt: bool) -> Result<()> {
+    pub(super) fn save(
+        &self,
+        home: &Home,
+        sandbox: &mut Sandbox,
+        trail: &Trail,
+        is_spoilt: bool,
+    ) -> Result<()> {
         let Some(name) = &self.save else {
             return Ok(());
         };
@@ -109,7 +116,7 @@ impl Args {
             ));
             return Ok(());
         }
-        let saved = sandbox.save_as(name).map(drop);
+        let saved = sandbox.save_as(name).map(|_| trail.note_save(name));
         saved.with_context(|| format!("cannot save the snapshot {name:?}"))
     }
 
@@ -117,6 +124,7 @@ impl Args {
     pub(super) fn write(
         &self,
         sandbox: &mut Sandbox,
+        trail: &Trail,
         is_copy: bool,
         kept: &mut Kept,
     ) -> Result<()> {
@@ -125,8 +133,15 @@ impl Args {
         if is_copy && self.save.is_none() && !self.wants_changes() {
             kept.thrown_away = sandbox.workspace_changes().unwrap_or(0);
         }
-        let patch = (self.patch.as_ref()).map(|path| write_patch(sandbox, &options, path));
-        let files = (self.output.as_ref()).map(|path| Ok(sandbox.write_changes(&options, path)?));
+        let patch = (self.patch.as_ref()).map(|path| {
+            write_patch(sandbox, &options, path).inspect(|_| trail.note_file("patch", path))
+        });
+        let files = (self.output.as_ref()).map(|path| {
+            let changes = sandbox.write_changes(&options, path)?;
+            let details = json!({"path": path.to_string_lossy(), "written": changes.written.len()});
+            trail.note("output", &details);
+            Ok(changes)
+        });
         let mut outcome = Ok(());
         for part in [patch, files].into_iter().flatten() {
             match part {
@@ -161,7 +176,7 @@ impl Kept {
             notice(match treatment {
                 Treatment::Hidden => format!("hid {} from the guest", shown(path)),
                 Treatment::Tracked => format!("did not mask {}, since git tracks it", shown(path)),
-                Treatment::Masked => format!("masked the secrets in {}", shown(path)),
+                _ => format!("masked the secrets in {}", shown(path)),
             });
         }
         for (path, why) in self.changes.iter().flat_map(|it| &it.withheld) {
@@ -185,14 +200,7 @@ impl Kept {
     }
 
     pub(super) fn masked_json(&self) -> Value {
-        let each = |it: &Masked| {
-            let treatment = match it.treatment {
-                Treatment::Hidden => "hidden",
-                Treatment::Tracked => "tracked",
-                Treatment::Masked => "masked",
-            };
-            json!({ "path": it.path.to_string_lossy(), "treatment": treatment })
-        };
+        let each = |it: &Masked| json!({ "path": it.path.to_string_lossy(), "treatment": it.treatment.to_string() });
         self.masked.iter().map(each).collect()
     }
 
@@ -231,7 +239,7 @@ fn write_patch(sandbox: &mut Sandbox, options: &PatchOptions, path: &Path) -> Re
 }
 
 /// The regular file that `path` names or would name, unless it stands for an open descriptor.
-pub(super) fn replaceable(path: &Path) -> Option<PathBuf> {
+pub(crate) fn replaceable(path: &Path) -> Option<PathBuf> {
     let streams = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
     match path.canonicalize() {
         _ if streams.iter().any(|it| path.starts_with(it)) => None,

@@ -13,7 +13,6 @@ mod relay;
 mod report;
 mod script;
 mod source;
-mod trail;
 pub(crate) mod workspace;
 
 use std::io::Write;
@@ -21,7 +20,7 @@ use std::mem;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use keiki_emulator::{Choice, Placement, choose};
+use keiki_emulator::{Placement, choose};
 use keiki_sandbox::{
     Error, Home, Job, Options, Outcome, Program, Reason, Sandbox, Snapshot, Template, WorkspaceMode,
 };
@@ -29,24 +28,25 @@ use keiki_sandbox::{
 pub(crate) use self::args::Args;
 use self::artifacts::Artifacts;
 use self::console::Console;
+pub(crate) use self::keep::replaceable;
 use self::plan::Plan;
 pub(crate) use self::policy_file::check_out_of_reach;
 use self::ports::Ports;
 use self::relay::Running;
 use self::report::Report;
 use self::source::Source;
-use self::trail::Trail;
 use crate::carried::Files;
 use crate::host::{self, Needs};
 use crate::notice;
 use crate::signals::Signals;
+use crate::trail::Trail;
 
 /// How long what a job sent just before it ended may take to leave.
 const SETTLE_TIME: Duration = Duration::from_secs(10);
 
-pub(crate) fn main(args: &Args, choice: Choice, signals: &mut Signals) -> Result<u8> {
+pub(crate) fn main(args: &Args, signals: &mut Signals) -> Result<u8> {
     let mut report = Report::new(args.json);
-    let result = run(args, choice, signals, &mut report);
+    let result = run(args, signals, &mut report);
     if let Err(error) = &result {
         report.print_failure(error, signals);
     }
@@ -66,12 +66,12 @@ pub(crate) fn report_usage(error: &clap::Error, signals: &Signals) {
     Report::new(has("run") && has("--json")).print_failure(&anyhow!("{problem}"), signals);
 }
 
-fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) -> Result<u8> {
+fn run(args: &Args, signals: &mut Signals, report: &mut Report) -> Result<u8> {
     let (home, options, mut files) = (Home::from_env()?, args.options()?, Files::default());
     let source = Source::find(args, &home, &options)?;
     let mut plan = Plan::new(args, &home, &source, options, &mut files)?;
     report.artifacts = Artifacts::new(args.keep.artifacts.as_deref())?;
-    let (ports, placement) = (Ports::bind(&args.publish)?, choose(choice)?);
+    let (ports, placement) = (Ports::bind(&args.publish)?, choose(args.host.choice)?);
     report.host = Some(host::name(&placement));
 
     // Until it is open, nothing keeps an image that is no template's from a prune.
@@ -107,14 +107,15 @@ fn run(args: &Args, choice: Choice, signals: &mut Signals, report: &mut Report) 
     let (trail, network) = (Trail::open(&home)?, &mut plan.options.network);
     network.observer = Some(trail.observer(network.observer.take()));
     let mut sandbox = spawn(&snapshot, &plan.options)?;
-    trail.begin(sandbox.id(), &plan.job)?;
+    trail.note_start(&sandbox, mem::take(&mut plan.origin));
+    trail.begin_job(&plan.job)?;
     report.run_id = Some(sandbox.id().into());
     for (path, bytes) in mem::take(&mut plan.neighbours) {
         sandbox.files().write(path, bytes)?;
     }
     if args.detach {
         let id = sandbox.start_in_background(&plan.job)?;
-        args.keep.save(&home, &mut sandbox, false)?;
+        args.keep.save(&home, &mut sandbox, &trail, false)?;
         return Ok(writeln!(std::io::stdout(), "{id}").map(|()| 0)?);
     }
     let mut underway = Underway {
@@ -148,7 +149,7 @@ impl Underway<'_> {
             report,
         } = self;
         let outcome = begin(sandbox, &plan.job, args.attach, Some(&ports)).and_then(|running| {
-            let policy_file = plan.policy_file.take();
+            let policy_file = plan.policy_file.take().map(|it| (it, &*trail));
             relay::relay(
                 sandbox,
                 Running {
@@ -207,7 +208,7 @@ impl Underway<'_> {
         } else {
             outcome.reason != Reason::Exited
         };
-        let saved = args.keep.save(home, &mut sandbox, is_spoilt);
+        let saved = args.keep.save(home, &mut sandbox, &trail, is_spoilt);
         if is_code && !job.last && !is_spoilt && args.keep.wants_changes() {
             // The interpreter has stayed for the snapshot, and flushes its files only as it leaves.
             (job.program, job.stdin, job.last) = (Program::Code(String::new()), false, true);
@@ -220,10 +221,10 @@ impl Underway<'_> {
                 );
             }
         }
-        let written = args.keep.write(&mut sandbox, is_copy, &mut report.kept);
+        let written = args
+            .keep
+            .write(&mut sandbox, &trail, is_copy, &mut report.kept);
         report.kept.tell();
-        (args.keep.patch.iter().filter(|_| written.is_ok()))
-            .for_each(|it| trail.note_file("patch", it));
         (report.artifacts.saved.iter()).for_each(|it| trail.note_file("artifact", it));
         (saved.and(written))
             .with_context(|| format!("the job ended with status {}", outcome.status))?;

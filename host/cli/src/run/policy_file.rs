@@ -11,6 +11,7 @@ use keiki_sandbox::Sandbox;
 
 use crate::network::{self, Values};
 use crate::notice;
+use crate::trail::Trail;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// Enough to tell that a file is over a policy's limit.
@@ -49,7 +50,7 @@ impl<'a> PolicyFile<'a> {
     }
 
     /// A change counts once it has been seen twice, so that a half-saved file cuts no connection.
-    pub(super) fn look(&mut self, sandbox: &mut Sandbox) {
+    pub(super) fn look(&mut self, sandbox: &mut Sandbox, trail: &Trail) {
         if Instant::now() < self.next_look {
             return;
         }
@@ -62,10 +63,13 @@ impl<'a> PolicyFile<'a> {
         self.taken.clone_from(&self.seen);
         let policy = self.args.policy(Some(&self.taken), None, &self.values);
         match policy.and_then(|it| Ok(sandbox.set_policy(it)?)) {
-            Ok(()) => notice(format_args!(
-                "the network now follows the new {:?}",
-                self.path
-            )),
+            Ok(()) => {
+                trail.note_policy(sandbox);
+                notice(format_args!(
+                    "the network now follows the new {:?}",
+                    self.path
+                ));
+            }
             Err(error) => notice(format_args!("kept the network as it was: {error:#}")),
         }
     }

@@ -15,6 +15,7 @@ use super::ports::Ports;
 use super::report::Report;
 use crate::signals::Signals;
 use crate::terminal::{self, Raw, Resizes};
+use crate::trail::Trail;
 
 const INPUT_CHUNK_BYTES: usize = 256 << 10;
 
@@ -24,7 +25,7 @@ pub(super) struct Running<'a> {
     pub(super) has_input: bool,
     pub(super) has_terminal: bool,
     pub(super) ports: Option<&'a Ports>,
-    pub(super) policy_file: Option<PolicyFile<'a>>,
+    pub(super) policy_file: Option<(PolicyFile<'a>, &'a Trail)>,
 }
 
 pub(super) fn relay(
@@ -56,8 +57,10 @@ pub(super) fn relay(
                 .map(AsFd::as_fd)
                 .chain(ports.into_iter().flat_map(Ports::descriptors)),
         );
-        policy_file.iter_mut().for_each(|it| it.look(sandbox));
-        match sandbox.next_event(policy_file.as_ref().map(|it| it.next_look), &others)? {
+        policy_file
+            .iter_mut()
+            .for_each(|(it, trail)| it.look(sandbox, trail));
+        match sandbox.next_event(policy_file.as_ref().map(|it| it.0.next_look), &others)? {
             Some(Event::Finished(_, mut outcome)) => {
                 if reader_has_gone {
                     outcome.status = 128 + SIGPIPE as u8;

@@ -91,8 +91,8 @@ enum Command {
         json: bool,
     },
     /// End sandboxes, running or paused
-    #[command(visible_alias = "remove")]
-    Rm {
+    #[command(visible_alias = "rm")]
+    Remove {
         /// The sandboxes' ids
         #[arg(required = true, value_name = "ID")]
         ids: Vec<String>,
@@ -145,7 +145,7 @@ pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
             include_ignored,
         } => patch(&client, id, *include_ignored)?,
         Command::List { json } => list(&client, *json)?,
-        Command::Rm { ids } => {
+        Command::Remove { ids } => {
             let errors = ids
                 .iter()
                 .filter_map(|id| client.open(id).and_then(|it| it.kill()).err());

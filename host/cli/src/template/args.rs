@@ -13,6 +13,8 @@ use crate::{network, units};
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("source").requires("name"))]
 pub(crate) struct Args {
+    #[command(flatten)]
+    pub(super) host: crate::host::Flag,
     /// The template's name; alone, that of a stock one: python (the default), node,
     /// browser, base or code-interpreter-v1
     name: Option<String>,

@@ -39,10 +39,12 @@ pub(crate) enum Command {
         reference: String,
         /// The template's name
         name: String,
+        #[command(flatten)]
+        host: host::Flag,
     },
     /// Remove templates and their warm snapshots
-    #[command(visible_alias = "remove")]
-    Rm {
+    #[command(visible_alias = "rm")]
+    Remove {
         /// The templates' names
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
@@ -51,7 +53,7 @@ pub(crate) enum Command {
     Prune,
 }
 
-pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Result<u8> {
+pub(crate) fn main(command: &Command, signals: &Signals) -> Result<u8> {
     let home = Home::from_env()?;
     match command {
         Command::Build(args) => {
@@ -62,7 +64,7 @@ pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Resu
                 &args.recipe()?,
                 caches,
                 (&args.network, &args.log),
-                choice,
+                args.host.choice,
                 signals,
             );
         }
@@ -72,7 +74,11 @@ pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Resu
             let digest = progress::watch(signals, |build| template.push(reference, build))?;
             writeln!(io::stdout(), "{digest}")?;
         }
-        Command::Pull { reference, name } => {
+        Command::Pull {
+            reference,
+            name,
+            host,
+        } => {
             let recipe = Recipe::new(Base::Image(reference.clone()));
             return build(
                 &home,
@@ -80,11 +86,11 @@ pub(crate) fn main(command: &Command, choice: Choice, signals: &Signals) -> Resu
                 &recipe,
                 [Cache::Refresh, Cache::Use],
                 (&Default::default(), &Default::default()),
-                choice,
+                host.choice,
                 signals,
             );
         }
-        Command::Rm { names } => names
+        Command::Remove { names } => names
             .iter()
             .try_for_each(|name| Template::remove(&home, name))?,
         Command::Prune => {

@@ -1,4 +1,4 @@
-//! What `keiki run` writes to the audit log.
+//! What the commands that start a sandbox write to the audit log.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,27 +8,27 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result};
 use keiki_audit::{Digest, Digests, Log, Scope, job_start};
 use keiki_sandbox::egress::Observer;
-use keiki_sandbox::{Home, Job, Outcome};
+use keiki_sandbox::{Home, Job, Outcome, Sandbox};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::notice;
+use crate::{network, notice};
 
 const TENANT: &str = "local";
 
 /// The log, and the sandbox's id once it has one.
 #[derive(Clone)]
-pub(super) struct Trail(Arc<(Log, OnceLock<String>)>);
+pub(crate) struct Trail(Arc<(Log, OnceLock<String>)>);
 
 impl Trail {
-    pub(super) fn open(home: &Home) -> Result<Self> {
+    pub(crate) fn open(home: &Home) -> Result<Self> {
         let log =
             Log::open(&home.audit()).context("cannot write the audit log, so nothing is run")?;
         Ok(Self(Arc::new((log, OnceLock::new()))))
     }
 
     /// Records each connection, and passes it on to `next`.
-    pub(super) fn observer(&self, next: Option<Observer>) -> Observer {
+    pub(crate) fn observer(&self, next: Option<Observer>) -> Observer {
         // The proxy's threads may outlast the run, and must not keep the log from being closed.
         let trail = Arc::downgrade(&self.0);
         Observer::new(move |event| {
@@ -40,21 +40,45 @@ impl Trail {
         })
     }
 
+    /// Records where the sandbox came from and what it may reach, with the caller's `details`.
+    pub(crate) fn note_start(&self, sandbox: &Sandbox, mut details: Value) {
+        self.0.1.get_or_init(|| sandbox.id().into());
+        if let Some(details) = details.as_object_mut() {
+            details.insert("network".into(), network::object(&sandbox.policy()));
+        }
+        self.note("sandbox", &details);
+    }
+
+    pub(crate) fn note_policy(&self, sandbox: &Sandbox) {
+        let network = network::object(&sandbox.policy());
+        self.note(
+            "sandbox",
+            &json!({"action": "network changed", "network": network}),
+        );
+    }
+
+    pub(crate) fn note_save(&self, name: &str) {
+        self.note("sandbox", &json!({"action": "saved", "name": name}));
+    }
+
     /// On failure, the job must not be started.
-    pub(super) fn begin(&self, sandbox: &str, job: &Job) -> Result<()> {
-        self.0.1.get_or_init(|| sandbox.into());
+    pub(crate) fn begin_job(&self, job: &Job) -> Result<()> {
         let (kind, details) = job_start(job).context("the audit log has no form for such a job")?;
-        self.write(kind, &details)
-            .context("cannot write the audit log, so nothing is run")
+        self.begin(kind, &details)
+    }
+
+    /// On failure, what the record tells of must not be done.
+    pub(crate) fn begin(&self, kind: &str, details: &impl Serialize) -> Result<()> {
+        (self.write(kind, details)).context("cannot write the audit log, so nothing is run")
     }
 
     /// Without an `outcome`, the sandbox has stopped first.
-    pub(super) fn end(&self, outcome: Option<&Outcome>, digests: &Digests) {
+    pub(crate) fn end(&self, outcome: Option<&Outcome>, digests: &Digests) {
         self.note("exit", &digests.job_end(outcome.ok_or("stopped")));
     }
 
     /// Records a patch or an artifact, unless it has gone to a stream and cannot be read back.
-    pub(super) fn note_file(&self, kind: &str, path: &Path) {
+    pub(crate) fn note_file(&self, kind: &str, path: &Path) {
         let digest = || {
             let (mut file, mut digest, mut buffer) =
                 (File::open(path)?, Digest::default(), vec![0; 64 << 10]);
@@ -63,14 +87,14 @@ impl Trail {
             }
             io::Result::Ok(digest)
         };
-        let digest = super::keep::replaceable(path).and_then(|_| digest().ok());
+        let digest = crate::run::replaceable(path).and_then(|_| digest().ok());
         self.note(
             kind,
             &json!({"path": path.to_string_lossy(), "digest": digest}),
         );
     }
 
-    fn note(&self, kind: &str, details: &impl Serialize) {
+    pub(crate) fn note(&self, kind: &str, details: &impl Serialize) {
         if let Err(error) = self.write(kind, details) {
             notice(format_args!(
                 "warning: the audit log lacks a record: {error}"
