@@ -73,6 +73,7 @@ fn a_users_workload_is_checked_at_a_set_rate() {
     let mut after_boot = bench(&format!("boot {method} 41"), &output);
     assert_refused(&mut after_boot, "instead of");
     assert_eq!(samples(&output)["summary"][0]["measure"], "boot");
+    assert_eq!(samples(&output)["run"]["unfinished"], true);
 
     let (status, table, stderr) = run(&mut bench(&format!("{method} 42"), &output));
     assert!(

@@ -12,7 +12,9 @@ pub enum Error {
     #[error("the build was cancelled")]
     Cancelled,
     /// A program or a data file of the system is not installed.
-    #[error("{what} is missing: install the package {package} (its name on Debian and Ubuntu)")]
+    #[error(
+        "{what} is missing: install the package {package} (its name on Debian and Ubuntu); `keiki doctor` lists the rest"
+    )]
     Missing {
         /// The program's name or the file's path.
         what: &'static str,

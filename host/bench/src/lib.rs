@@ -38,11 +38,7 @@ pub use crate::settings::{Settings, Suite, Workload};
 /// Runs the suites that `settings` names. This needs a usable KVM.
 ///
 /// `keep` gets the results so far before each further suite, which may fail or be interrupted.
-pub fn run(
-    settings: &Settings,
-    build: &Build<'_>,
-    keep: impl Fn(&Report) -> Result<()>,
-) -> Result<Report> {
+pub fn run(settings: &Settings, build: &Build<'_>, keep: impl Fn(&Report)) -> Result<Report> {
     host::prepare(settings)?;
     // The pages of a tmpfs cannot be evicted.
     if settings.owns_emulated_host && !settings.cold_cache {
@@ -54,7 +50,7 @@ pub fn run(
     let (context, mut samples) = (host::describe(&field)?, Vec::new());
     for suite in &settings.suites {
         if !samples.is_empty() {
-            keep(&Report::new(context.clone(), samples.clone()))?;
+            keep(&Report::new(context.clone(), samples.clone()).unfinished());
         }
         samples.extend(match suite {
             Suite::Boot => latency::boot(&field)?,

@@ -228,7 +228,10 @@ pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
         settings.fs.peer = args.fs_peer()?;
     }
     let report = progress::watch(signals, |build| {
-        keiki_bench::run(&settings, build, |so_far| so_far.write(&args.output))
+        keiki_bench::run(&settings, build, |so_far| {
+            // The last write says if the disk is full.
+            let _ = so_far.write(&args.output);
+        })
     })?;
     // The table comes first, so that a full disk does not lose the run.
     io::stdout().write_all(report.to_string().as_bytes())?;

@@ -218,7 +218,7 @@ fn check_tools(report: &mut Report) {
         Verdict::Warning,
         "build tools",
         format_args!(
-            "a kernel or a stock template that did not come with keiki needs {}",
+            "building a kernel, a stock template or a scratch disk needs {}",
             tools.join(", ")
         ),
     );

@@ -19,7 +19,7 @@ const SPARE_BYTES: u64 = 3 << 30;
 /// Set for a keiki in the emulated host whose ports the one outside has bound.
 const BOUND_VARIABLE: &str = "KEIKI_CARRIED_PORTS";
 
-/// For the commands that start guests.
+// For the commands that start guests.
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
 pub(crate) struct Flag {

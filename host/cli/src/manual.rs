@@ -51,3 +51,17 @@ fn every_command_in_the_manual_is_one_that_keiki_takes() {
     }
     assert!(count > 50, "{count}");
 }
+
+/// A command's options are added late, and the doc comment of a struct of them would replace its own.
+#[test]
+fn each_command_keeps_its_description() {
+    let abouts = |program: &clap::Command| {
+        let commands = program
+            .get_subcommands()
+            .filter(|it| it.get_name() != "help");
+        Vec::from_iter(commands.map(|it| it.get_about().map(ToString::to_string)))
+    };
+    let mut built = Cli::command();
+    built.build();
+    assert_eq!(abouts(&built), abouts(&Cli::command()));
+}

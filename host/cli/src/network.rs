@@ -45,7 +45,7 @@ pub(crate) struct Args {
     add_host: Vec<(String, IpAddr)>,
 }
 
-/// For the commands that end; a service's connections are in its audit log.
+// For the commands that end; a service's connections are in its audit log.
 #[derive(Default, clap::Args)]
 #[group(skip)]
 pub(crate) struct Log {
@@ -216,9 +216,4 @@ fn pin(text: &str) -> Result<(String, IpAddr), &'static str> {
     };
     (text.split_once([':', '=']).and_then(parse))
         .ok_or("expected a name and an address, such as db.test:10.0.0.5")
-}
-
-/// A policy as JSON, without the secrets' values.
-pub(crate) fn object(policy: &Policy) -> serde_json::Value {
-    serde_json::json!({"allow": policy.rules(), "secrets": policy.grants(), "hosts": policy.pins()})
 }

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, Result};
 use clap::Subcommand;
 use keiki_sandbox::{JobId, Process, Sandbox, printable};
+use serde_json::json;
 use signal_hook::low_level::signal_name;
 
 use crate::resumed::{Effect, Saved};
@@ -38,8 +39,12 @@ pub(crate) fn main(command: &Command, signals: &Signals) -> Result<u8> {
     match command {
         Command::List { saved } => saved.resume(Effect::Looks, signals, |sandbox, _| list(sandbox)),
         Command::Signal { saved, id, signal } => {
-            saved.resume(Effect::Changes, signals, |sandbox, _| {
+            saved.resume(Effect::Changes, signals, |sandbox, trail| {
                 let id = find(sandbox, *id)?.id;
+                trail.begin(
+                    "process",
+                    &json!({"action": "signal", "id": id.0, "signal": signal}),
+                )?;
                 Ok(sandbox.signal(id, *signal)?)
             })
         }

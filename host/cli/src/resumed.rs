@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use anyhow::{Context, Result};
 use keiki_emulator::choose;
 use keiki_sandbox::{Home, Options, Sandbox, Snapshot, WorkspaceMode};
-use serde_json::json;
 
 use crate::host::{self, Needs};
 use crate::signals::Signals;
@@ -52,6 +51,7 @@ impl Saved {
             stdin: effect == Effect::ChangesByInput,
             writable: description
                 .workspace
+                .clone()
                 .into_iter()
                 .filter(|_| writes_through)
                 .collect(),
@@ -67,7 +67,7 @@ impl Saved {
         let trail = Trail::open(&home)?;
         options.network.observer = Some(trail.observer(None));
         let mut sandbox = crate::run::spawn(&snapshot, &options)?;
-        trail.note_start(&sandbox, json!({"action": "resumed", "from": name}));
+        trail.note_start(&sandbox, name, Some(&description), &options);
         work(&mut sandbox, &trail)?;
         if effect != Effect::Looks && signals.status().is_none() {
             (sandbox.save_as(name))

@@ -111,7 +111,7 @@ fn object(name: &str, it: &Description) -> Value {
         "name": name,
         "template": it.template,
         "sandbox_id": it.sandbox,
-        "network": crate::network::object(&it.policy),
+        "network": keiki_audit::network(&it.policy),
         "saved_at": time(it),
         "cpus": it.machine.cpus,
         "memory_bytes": it.machine.memory_bytes,

@@ -6,13 +6,13 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use keiki_audit::{Digest, Digests, Log, Scope, job_start};
+use keiki_audit::{Digest, Digests, Log, Scope, job_start, sandbox_start};
 use keiki_sandbox::egress::Observer;
-use keiki_sandbox::{Home, Job, Outcome, Sandbox};
+use keiki_sandbox::{Description, Home, Job, Options, Outcome, Sandbox};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{network, notice};
+use crate::notice;
 
 const TENANT: &str = "local";
 
@@ -40,17 +40,23 @@ impl Trail {
         })
     }
 
-    /// Records where the sandbox came from and what it may reach, with the caller's `details`.
-    pub(crate) fn note_start(&self, sandbox: &Sandbox, mut details: Value) {
+    /// Records that it came `from` a template or a `saved` snapshot, and what it may reach.
+    pub(crate) fn note_start(
+        &self,
+        sandbox: &Sandbox,
+        from: &str,
+        saved: Option<&Description>,
+        options: &Options,
+    ) {
         self.0.1.get_or_init(|| sandbox.id().into());
-        if let Some(details) = details.as_object_mut() {
-            details.insert("network".into(), network::object(&sandbox.policy()));
-        }
-        self.note("sandbox", &details);
+        self.note(
+            "sandbox",
+            &sandbox_start(from, saved, options, &sandbox.policy()),
+        );
     }
 
     pub(crate) fn note_policy(&self, sandbox: &Sandbox) {
-        let network = network::object(&sandbox.policy());
+        let network = keiki_audit::network(&sandbox.policy());
         self.note(
             "sandbox",
             &json!({"action": "network changed", "network": network}),
@@ -62,7 +68,10 @@ impl Trail {
     }
 
     /// On failure, the job must not be started.
-    pub(crate) fn begin_job(&self, job: &Job) -> Result<()> {
+    pub(crate) fn begin_job(&self, job: &Job, attached: Option<u32>) -> Result<()> {
+        if let Some(id) = attached {
+            return self.begin("process", &json!({"action": "attach", "id": id}));
+        }
         let (kind, details) = job_start(job).context("the audit log has no form for such a job")?;
         self.begin(kind, &details)
     }

@@ -106,6 +106,7 @@ impl Base {
 /// The language of a template's warm interpreter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Language {
     /// Python.
     Python,

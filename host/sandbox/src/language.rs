@@ -18,6 +18,7 @@ pub enum Language {
 
 /// An interpreter of a sandbox, with variables of its own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Context {
     /// Contexts of two languages may have the same name.
     pub language: Language,
@@ -73,6 +74,12 @@ impl FromStr for Language {
 }
 
 impl Context {
+    /// The one of that `name` for `language`.
+    pub fn new(language: Language, name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self { language, name }
+    }
+
     pub(crate) fn unnamed(language: Language) -> Self {
         let name = String::new();
         Self { language, name }

@@ -23,16 +23,19 @@ const BINARY: [&str; 5] = [
 #[non_exhaustive]
 pub enum CellResult {
     /// The value of its last expression.
+    #[non_exhaustive]
     Value {
         /// Its representations, by media type. Binary ones are in base64.
         data: BTreeMap<String, String>,
     },
     /// Something that it has displayed on the way, such as a figure.
+    #[non_exhaustive]
     Display {
         /// As for a value.
         data: BTreeMap<String, String>,
     },
     /// An exception that it did not catch.
+    #[non_exhaustive]
     Error {
         /// The exception's class.
         name: String,

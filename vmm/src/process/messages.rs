@@ -129,6 +129,7 @@ pub struct Saved {
 
 /// What a clone does about its snapshot's working set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Prefetch {
     /// Maps it before the guest runs.
     #[default]

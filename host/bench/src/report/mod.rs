@@ -126,6 +126,14 @@ impl Report {
         }
     }
 
+    /// Marks it as lacking suites that were asked for.
+    pub(crate) fn unfinished(mut self) -> Self {
+        if let Some(context) = self.context.as_object_mut() {
+            context.insert("unfinished".into(), true.into());
+        }
+        self
+    }
+
     /// Writes `samples.json`, `samples.csv` and `report.html` in `directory`, which exists.
     pub fn write(&self, directory: &Path) -> Result<()> {
         let files = [

@@ -24,6 +24,7 @@ use keiki_emulator::{Placement, choose};
 use keiki_sandbox::{
     Error, Home, Job, Options, Outcome, Program, Reason, Sandbox, Snapshot, Template, WorkspaceMode,
 };
+use serde_json::json;
 
 pub(crate) use self::args::Args;
 use self::artifacts::Artifacts;
@@ -76,7 +77,7 @@ fn run(args: &Args, signals: &mut Signals, report: &mut Report) -> Result<u8> {
 
     // Until it is open, nothing keeps an image that is no template's from a prune.
     let mut hold = (args.image.as_ref().map(|_| home.hold_images())).transpose()?;
-    let mut env = files.into_carried();
+    let (mut env, (from, saved)) = (files.into_carried(), source.origin());
     let (source, mut machine) = source.prepare(args, &home, &mut env, signals)?;
     if placement != Placement::Here {
         // Nor does its being open in the emulated host.
@@ -107,14 +108,15 @@ fn run(args: &Args, signals: &mut Signals, report: &mut Report) -> Result<u8> {
     let (trail, network) = (Trail::open(&home)?, &mut plan.options.network);
     network.observer = Some(trail.observer(network.observer.take()));
     let mut sandbox = spawn(&snapshot, &plan.options)?;
-    trail.note_start(&sandbox, mem::take(&mut plan.origin));
-    trail.begin_job(&plan.job)?;
+    trail.note_start(&sandbox, from, saved.as_ref(), &plan.options);
+    trail.begin_job(&plan.job, args.attach)?;
     report.run_id = Some(sandbox.id().into());
     for (path, bytes) in mem::take(&mut plan.neighbours) {
         sandbox.files().write(path, bytes)?;
     }
     if args.detach {
         let id = sandbox.start_in_background(&plan.job)?;
+        trail.note("process", &json!({"action": "detach", "id": id.0}));
         args.keep.save(&home, &mut sandbox, &trail, false)?;
         return Ok(writeln!(std::io::stdout(), "{id}").map(|()| 0)?);
     }

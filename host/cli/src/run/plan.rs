@@ -18,8 +18,6 @@ pub(super) struct Plan<'a> {
     pub(super) neighbours: Neighbours,
     pub(super) options: Options,
     pub(super) workspace: Workspace,
-    /// For the audit log.
-    pub(super) origin: serde_json::Value,
     pub(super) policy_file: Option<PolicyFile<'a>>,
     /// What the emulated host would need: directories to write in, and a way out.
     pub(super) writable: Vec<PathBuf>,
@@ -59,7 +57,6 @@ impl<'a> Plan<'a> {
         options.network = network;
         writable.extend(log_directory);
         Ok(Self {
-            origin: source.origin(&options),
             job,
             neighbours,
             options,

@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use keiki_sandbox::egress::Policy;
 use keiki_sandbox::{
-    Description, Foundation, Home, Machine, Mount, Options, Snapshot, Template, WorkspaceMode,
+    Description, Foundation, Home, Machine, Options, Snapshot, Template, WorkspaceMode,
 };
-use serde_json::{Value, json};
 
 use super::Args;
 use crate::signals::Signals;
@@ -66,26 +65,12 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// The details of the audit log's record of the sandbox's start.
-    pub(super) fn origin(&self, options: &Options) -> Value {
-        let (action, from, saved) = match self {
-            Self::Template(name) | Self::Image(name) => ("created", name, &[][..]),
-            Self::Snapshot(name, description) => ("resumed", name, &*description.mounts),
-        };
-        let whole = |path: &Path| {
-            let whole = std::path::absolute(path).unwrap_or_else(|_| path.into());
-            whole.to_string_lossy().into_owned()
-        };
-        let is_kept = |old: &&Mount| options.mounts.iter().all(|new| new.path != old.path);
-        let mounts = saved.iter().filter(is_kept).chain(&options.mounts);
-        let workspace = self.workspace(options);
-        json!({
-            "action": action,
-            "from": from,
-            "directory": workspace.directory.as_deref().map(whole),
-            "mode": workspace.mode,
-            "mounts": Vec::from_iter(mounts.map(|it| whole(&it.directory))),
-        })
+    /// Its name, and for a snapshot what it is.
+    pub(super) fn origin(&self) -> (&'a str, Option<Description>) {
+        match self {
+            Self::Template(name) | Self::Image(name) => (name, None),
+            Self::Snapshot(name, description) => (name, Some(Description::clone(description))),
+        }
     }
 
     pub(super) fn policy(&self) -> Option<&Policy> {

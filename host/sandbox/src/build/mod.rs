@@ -22,6 +22,7 @@ use crate::{Build, Home, Language, Network, Result, Template};
 
 /// Whether a build believes what earlier ones have found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Cache {
     /// It does.
     #[default]

@@ -32,7 +32,7 @@ pub(super) fn complete(
     let warm = match traits.language {
         Some(Asked::Python) => Some(Language::Python),
         Some(Asked::JavaScript) => Some(Language::JavaScript),
-        Some(Asked::None) => None,
+        Some(_) => None,
         None => found.language,
     };
     if warm.is_none() && !traits.preload.is_empty() {

@@ -89,14 +89,8 @@ fn context<'a>(
     }
     let known = (keeper.contexts.get_mut(id))
         .ok_or_else(|| Refusal::not_found(format_args!("the context {id:?} was not found")))?;
-    let name = if default.is_some() { "" } else { id }.into();
-    Ok((
-        Context {
-            language: known.language,
-            name,
-        },
-        known,
-    ))
+    let name = if default.is_some() { "" } else { id };
+    Ok((Context::new(known.language, name), known))
 }
 
 async fn execute(
@@ -119,7 +113,7 @@ async fn execute(
         let mut job = visit.job(Program::Code(asked.code), &env, None)?;
         let parent = visit.parent.clone();
         let starting = visit.handle.call(move |keeper| {
-            let (Context { language, name }, known) = context(keeper, &id, &directory)?;
+            let (Context { language, name, .. }, known) = context(keeper, &id, &directory)?;
             known.count += 1;
             (job.language, job.context, job.directory) =
                 (Some(language), Some(name), Some(known.cwd.clone().into()));
@@ -213,8 +207,8 @@ impl Text {
 
 fn describe(result: CellResult) -> Option<Value> {
     let (data, is_main) = match result {
-        CellResult::Value { data } => (data, true),
-        CellResult::Display { data } => (data, false),
+        CellResult::Value { data, .. } => (data, true),
+        CellResult::Display { data, .. } => (data, false),
         error @ CellResult::Error { .. } => return Some(json!(error)),
         _ => return None,
     };

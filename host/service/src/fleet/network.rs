@@ -32,7 +32,7 @@ impl Fleet {
             .or(wish.access.allow_public_traffic);
         wish.has_internet = has_internet.unwrap_or(wish.has_internet);
         self.enforce(slot, &wish)?;
-        let details = json!({"action": "network changed", "network": wish.access, "internet": wish.has_internet});
+        let details = json!({"action": "network changed", "request": wish.access, "internet": wish.has_internet});
         slot.trail.note("", "sandbox", &details);
         Ok(self.amend(slot, |it| it.wish = wish)?)
     }

@@ -32,6 +32,7 @@ struct Server(Arc<Shared>);
 
 struct Shared {
     snapshot: Snapshot,
+    template: String,
     options: Options,
     books: Arc<Books>,
     place: Place,
@@ -66,6 +67,7 @@ pub fn serve_mcp(
     });
     let server = Server(Arc::new(Shared {
         snapshot,
+        template: template.name().into(),
         options,
         books,
         place,
@@ -122,12 +124,10 @@ impl Shared {
             self.options.clone(),
         );
         options.network.observer = Some(trail.observer());
-        let handle = Handle::start(
-            self.snapshot.spawn(&options)?,
-            Roster::default(),
-            trail.clone(),
-        )?;
-        trail.note_step("created");
+        let sandbox = self.snapshot.spawn(&options)?;
+        let start = keiki_audit::sandbox_start(&self.template, None, &options, &sandbox.policy());
+        let handle = Handle::start(sandbox, Roster::default(), trail.clone())?;
+        trail.note("", "sandbox", &start);
         Ok((handle.clone(), live.replace((handle, trail)).is_some()))
     }
 

@@ -109,7 +109,7 @@ pub(super) async fn keep_results(
 ) -> Reply<()> {
     let (tenant, limit) = (slot.record().tenant.clone(), kept.len() + MAX_RESULTS);
     for (number, result) in (1..).zip(results) {
-        let (CellResult::Value { data } | CellResult::Display { data }) = result else {
+        let (CellResult::Value { data, .. } | CellResult::Display { data, .. }) = result else {
             continue;
         };
         for media_type in data.keys().filter(|it| *it != "text/plain") {

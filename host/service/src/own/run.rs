@@ -298,6 +298,7 @@ impl Ran {
                     name,
                     value,
                     traceback,
+                    ..
                 } => {
                     _ = error.get_or_insert(Raised {
                         name,
