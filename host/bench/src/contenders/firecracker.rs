@@ -31,6 +31,8 @@ const API: &str = "api";
 const VSOCK: &str = "vsock";
 /// Firecracker binds its socket a moment before it listens.
 const CONNECT_TRIES: usize = 100_000;
+/// Spinning would keep it from a CPU that the two share, and count against it.
+const CONNECT_PAUSE: Duration = Duration::from_micros(10);
 
 /// A monitor's name, and its program.
 pub(crate) type Monitor = (&'static str, PathBuf);
@@ -190,7 +192,7 @@ impl<'a> Firecracker<'a> {
             .push(watcher);
         let connect = |_| {
             UnixStream::connect(process.path(API))
-                .inspect_err(|_| std::thread::yield_now())
+                .inspect_err(|_| std::thread::sleep(CONNECT_PAUSE))
                 .ok()
         };
         let api = (0..CONNECT_TRIES)

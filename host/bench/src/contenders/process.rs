@@ -22,6 +22,14 @@ const PATIENCE: Timespec = Timespec {
     tv_nsec: 0,
 };
 
+/// Unless a static program links this, `Command` forks to change directory, and the peer would be
+/// charged for a copy of the benchmark's page tables.
+#[used]
+static SPAWN_IN_A_DIRECTORY: unsafe extern "C" fn(
+    *mut libc::posix_spawn_file_actions_t,
+    *const libc::c_char,
+) -> libc::c_int = libc::posix_spawn_file_actions_addchdir_np;
+
 /// A monitor's process, in a directory of its own. Dropping it kills the process.
 pub(super) struct Process {
     monitor: &'static str,
