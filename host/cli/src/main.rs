@@ -20,6 +20,7 @@ mod sandbox;
 mod serve;
 mod signals;
 mod snapshot;
+mod systemd;
 mod template;
 mod terminal;
 mod trail;

@@ -17,7 +17,7 @@ use crate::carried::Files;
 use crate::door::{self, FIRST_TENANT};
 use crate::host::{self, Emulation, Needs};
 use crate::signals::Signals;
-use crate::{network, notice, progress, units};
+use crate::{network, notice, progress, systemd, units};
 
 const EMULATED_MEMORY_BYTES: u64 = 8 << 30;
 
@@ -93,6 +93,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
+    systemd::take_up_cgroup();
     let (home, mut files) = (Home::from_env()?, Files::default());
     let placement = host::choose_to_serve(args.host.choice)?;
     let mut network = Network::from(args.network.read_policy(&mut files)?);
