@@ -98,7 +98,7 @@ pub(crate) struct Args {
     )]
     kernel_args: Option<String>,
 
-    /// The samples of each measure
+    /// The samples of each measure; forks take a fifth as many, transfers a tenth, files a twentieth
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=1_000_000), help_heading = "Method")]
     runs: u32,
     /// The clients that ask for clones at once, in the clone suite's last measure
