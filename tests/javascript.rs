@@ -58,9 +58,12 @@ fn cells_keep_state_await_and_show_results() {
     );
     let mut endless = Job::code("for (;;) {}");
     endless.timeout = Some(Duration::from_millis(500));
-    assert_eq!(
-        sandbox.run(&endless).unwrap().outcome.reason,
-        Reason::Timeout
+    let output = sandbox.run(&endless).unwrap();
+    let outcome = &output.outcome;
+    assert!(
+        outcome.reason == Reason::Timeout && !outcome.interpreter_ended,
+        "{outcome:?}: {}",
+        output.stderr.text()
     );
     assert_eq!(eval(&mut sandbox, "x"), "21");
 }

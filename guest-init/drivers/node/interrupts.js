@@ -27,10 +27,11 @@ let isUnwindingOwed = false;
 /**
  * @param {(stack: string) => boolean} interrupt Is given the frames of any user code that is
  *   running, and says whether to abandon that.
+ * @param {string} warmth
  * @param {() => void} ready
  * @returns {() => void} The listener for the signal.
  */
-function install(interrupt, ready) {
+function install(interrupt, warmth, ready) {
   let heard = 0;
   const listener = () => {
     heard += 1;
@@ -57,7 +58,7 @@ function install(interrupt, ready) {
   process.on('SIGINT', listener);
   Object.defineProperty(globalThis, HOOK, { value: breakIn });
   const execArgv = ['--expose-internals', '--no-warnings'];
-  const options = { workerData: shared, execArgv, env: {} };
+  const options = { workerData: shared, argv: [warmth], execArgv, env: {} };
   const watcher = new Worker(require.resolve('./watcher.js'), options);
   watcher.once('error', errors.fatal('cannot watch for interrupts')).once('message', () => {
     watcher.unref();

@@ -54,14 +54,15 @@ class Runner {
    * @param {import('./scope.js').Scope} scope
    * @param {import('./surroundings.js').Surroundings} surroundings
    * @param {import('./streams.js').Input} input
+   * @param {string} warmth
    * @param {() => void} ready
    */
-  constructor(scope, surroundings, input, ready) {
+  constructor(scope, surroundings, input, warmth, ready) {
     this.#scope = scope;
     this.#surroundings = surroundings;
     this.#input = input;
     this.#listeners = [
-      ['SIGINT', interrupts.install((stack) => this.#interrupt(stack), ready)],
+      ['SIGINT', interrupts.install((stack) => this.#interrupt(stack), warmth, ready)],
       ['uncaughtException', (error) => this.#uncaught(error)],
       ['beforeExit', () => this.#runDry()],
     ];

@@ -41,7 +41,7 @@ const scope = new Scope(
   wait,
 );
 preload();
-const runner = new Runner(scope, new Surroundings(directory), input, async () => {
+const runner = new Runner(scope, new Surroundings(directory), input, warmth, async () => {
   if (warmth === 'warm') await rehearse();
   channel.answer(0);
 });

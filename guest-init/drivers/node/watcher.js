@@ -18,22 +18,31 @@ const INTERNALS = 'internal/test/binding';
 const SIGINT = 2;
 const RETRY_MILLISECONDS = 20;
 
-/** @param {number} signal Counts from 1. */
-function pursue(signal) {
-  if (Atomics.load(shared, SLOT.TAKEN) >= signal) return;
+/**
+ * @param {number} signal
+ * @returns {boolean} Whether the running code is being abandoned.
+ */
+function breakIn(signal) {
   // A session that stayed connected would have Node announce a debugger at its exit.
   const session = new (require('node:inspector').Session)();
   session.connectToMainThread();
   session.post('Runtime.evaluate', { expression: `${HOOK}(${signal})` });
   Atomics.wait(shared, SLOT.VERDICT, VERDICT.NONE);
-  if (Atomics.load(shared, SLOT.VERDICT) === VERDICT.TERMINATE) {
+  const isTaken = Atomics.load(shared, SLOT.VERDICT) === VERDICT.TERMINATE;
+  if (isTaken) {
     session.post('Runtime.terminateExecution', () => setImmediate(() => session.disconnect()));
   } else {
     session.disconnect();
-    // The main thread was idle or in Node's own code, and may yet enter a loop.
-    setTimeout(pursue, RETRY_MILLISECONDS, signal);
   }
   Atomics.store(shared, SLOT.VERDICT, VERDICT.NONE);
+  return isTaken;
+}
+
+/** @param {number} signal Counts from 1. */
+function pursue(signal) {
+  if (Atomics.load(shared, SLOT.TAKEN) >= signal) return;
+  // If the main thread was idle or in Node's own code, it may yet enter a loop.
+  if (!breakIn(signal)) setTimeout(pursue, RETRY_MILLISECONDS, signal);
 }
 
 if (parentPort) {
@@ -43,6 +52,8 @@ if (parentPort) {
   let heard = 0;
   handle.onsignal = () => pursue(++heard);
   handle.start(SIGINT);
+  // The first costs several times what a later one does, and an overdue cell has little time.
+  if (process.argv.includes('warm')) breakIn(0);
   parentPort.postMessage('ready');
 }
 
