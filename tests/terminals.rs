@@ -63,8 +63,9 @@ fn a_shell_has_job_control_and_an_editor() {
         .contains("30 100\r\nxterm-256color")
     );
 
-    let sleeper = "sh -c 'trap \"echo go$((1))\" CONT; echo up$((1)); while :; do sleep 1; done'\r";
-    converse(sandbox, id, sleeper, "up1");
+    // It has no child, since a shell whose child is stopped between `vfork` and `exec` never stops.
+    let spinner = "sh -c 'trap \"echo go$((1))\" CONT; echo up$((1)); while :; do :; done'\r";
+    converse(sandbox, id, spinner, "up1");
     assert!(converse(sandbox, id, "\x1a", PROMPT).contains("Stopped"));
     converse(sandbox, id, "fg\r", "go1");
     converse(sandbox, id, "\x03", PROMPT);
