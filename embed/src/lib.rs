@@ -56,7 +56,7 @@ fn build(package: &str, bin: &str) -> io::Result<PathBuf> {
     }
 
     let built = target_dir.join(TARGET).join("release").join(bin);
-    watch_inputs(&built.with_extension("d"))?;
+    watch_inputs(&built.with_extension("d"), &target_dir)?;
     // Another profile's build may replace the shared file while this one's compiler reads it.
     let copy = out_dir.join(bin);
     fs::copy(built, &copy)?;
@@ -86,8 +86,10 @@ fn shared_target_dir(out_dir: &Path) -> PathBuf {
 }
 
 /// Has Cargo watch the binary's sources, and the manifests and lock file above them.
-fn watch_inputs(dep_info: &Path) -> io::Result<()> {
+fn watch_inputs(dep_info: &Path, target_dir: &Path) -> io::Result<()> {
     let mut inputs = prerequisites(&fs::read_to_string(dep_info)?);
+    // What this build has generated would count as changed, and have the next build do it all again.
+    inputs.retain(|it| !it.starts_with(target_dir));
     let manifests: Vec<_> = inputs
         .iter()
         .flat_map(|source| source.ancestors().skip(1))
