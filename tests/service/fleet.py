@@ -1,5 +1,6 @@
 """Two nodes behind a gateway, with a quota of 8 sandboxes and the template `base`."""
 
+import contextlib
 import os
 import pathlib
 import tempfile
@@ -25,12 +26,21 @@ def node_of(box):
 
 
 class Fleet(Case):
+    def sandbox(self, *args, **options):
+        """A place that is freed on one node takes a moment to show on the other."""
+        for _ in range(600):
+            with contextlib.suppress(RateLimitException):
+                return super().sandbox(*args, **options)
+            time.sleep(0.1)
+        return super().sandbox(*args, **options)
+
     def pair(self, **options):
         """A sandbox on each node."""
         found = {}
         while len(found) < 2:
             box = self.sandbox("base", **options)
-            found.setdefault(node_of(box), box)
+            if found.setdefault(node_of(box), box) is not box:
+                box.kill()
         return list(found.values())
 
     def test_calls_and_streams_reach_their_sandbox(self):
