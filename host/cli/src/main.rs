@@ -44,7 +44,7 @@ struct Cli {
     command: Command,
 }
 
-// Building the options of every command would add a twentieth to a run.
+// Building the options of every command would slow each run.
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {

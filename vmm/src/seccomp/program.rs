@@ -2,7 +2,7 @@
 //!
 //! Every clone installs three filters. For each, the kernel compiles the program and then runs it for
 //! every call's number, to cache the answers. So this makes short programs that search by halves, where
-//! seccompiler's are linear and four times as long. A test holds the two to the same answers.
+//! seccompiler's are linear and much longer. A test holds the two to the same answers.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
