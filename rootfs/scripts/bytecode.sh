@@ -12,4 +12,8 @@ done
 # Bytecode is valid for one modification time of its source, so give the sources the one that they
 # will have in the image. Unchecked hashes would save no system call, and would hide a user's edits.
 find "$@" -name '*.py' -exec touch --no-create --date "@$IMAGE_TIME" {} +
-python3 -m compileall -f -q -j 0 --invalidation-mode timestamp "$@"
+# Its pool's helper processes outlive it, and while they hold /dev/null the root cannot be taken
+# apart. They hold its output too, so reading that to the end waits for them.
+said=$(python3 -m compileall -f -q -j 0 --invalidation-mode timestamp "$@" 2>&1) && exit
+printf '%s\n' "$said" >&2
+exit 1
