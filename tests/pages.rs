@@ -5,6 +5,8 @@ use std::path::Path;
 
 /// Comes before a block that needs more than one machine has, and goes on to say what.
 const NOT_RUN: &str = "<!-- not run: ";
+/// Comes before a block that has a test of its own, and goes on to say where.
+const RUN_BY: &str = "<!-- run by: ";
 
 pub(crate) struct Block {
     pub(crate) page: String,
@@ -43,7 +45,7 @@ pub(crate) fn blocks() -> Vec<Block> {
                 can_run: !before
                     .lines()
                     .last()
-                    .is_some_and(|it| it.starts_with(NOT_RUN)),
+                    .is_some_and(|it| it.starts_with(NOT_RUN) || it.starts_with(RUN_BY)),
             });
         }
     }

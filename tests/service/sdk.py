@@ -6,7 +6,9 @@ import http.server
 import io
 import json
 import os
+import pathlib
 import subprocess
+import sys
 import threading
 import time
 import unittest
@@ -45,6 +47,13 @@ class Case(unittest.TestCase):
 
 
 class Work(Case):
+    def test_the_manuals_example_prints_its_answer(self):
+        # An emulated host takes longer to warm the template than the example would wait.
+        self.sandbox()
+        page = pathlib.Path(__file__).parents[2].joinpath("docs/e2b.md").read_text()
+        example = page.split("```python\n")[1].split("```")[0]
+        self.assertEqual(subprocess.check_output([sys.executable, "-c", example]), b"42\n")
+
     def test_commands_stream_take_input_and_can_be_found_again(self):
         box = self.sandbox(envs={"A": "sandbox"})
         result = box.commands.run("echo $A $B $PWD; id -un >&2", envs={"B": "own"}, user="root")
