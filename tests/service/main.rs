@@ -67,7 +67,8 @@ impl Site {
     }
 
     fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let is_here = choose(Choice::Auto).unwrap() == Placement::Here;
+        let choice = std::env::var("KEIKI_HOST").map_or(Choice::Auto, |it| it.parse().unwrap());
+        let is_here = choose(choice).unwrap() == Placement::Here;
         let mut command = Command::new(program);
         command
             .env("KEIKI_HOME", self.home.path())
