@@ -1,5 +1,6 @@
 #!/bin/sh
 # Makes the tests' images in the directory $1, with umoci: an OCI layout, and a root tarball.
+# The current directory has Debian's static BusyBox unpacked in `busybox`, and takes the scratch files.
 set -eu
 out=$1
 
@@ -21,8 +22,8 @@ ln -s var/run musl/run
 touch musl/sys
 cp -L /lib/ld-musl-x86_64.so.1 musl/lib/
 
-cp "$(command -v busybox)" shell/bin/busybox
-for name in $(busybox --list | grep -vx busybox); do ln -s busybox "shell/bin/$name"; done
+cp "$(find busybox -type f -path '*/bin/busybox')" shell/bin/busybox
+for name in $(shell/bin/busybox --list | grep -vx busybox); do ln -s busybox "shell/bin/$name"; done
 printf 'root:x:0:0::/root:/bin/sh\napp:x:70000:70001::/app:/bin/sh\n' >shell/etc/passwd
 printf 'root:x:0:\napp:x:70001:\n' >shell/etc/group
 for name in deleted opaque/stale renamed/inner; do echo base >"shell/old/$name"; done

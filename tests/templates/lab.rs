@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use keiki_sandbox::{Build, Home};
-use keiki_toolchain::{Error, Tool, cache, fingerprint};
+use keiki_toolchain::{Error, Tool, cache, debian, fingerprint};
 use tempfile::TempDir;
 
 use crate::fixture::{home, python};
@@ -22,6 +22,8 @@ pub(crate) fn images() -> PathBuf {
         Build::unattended(),
     );
     let build = |shop: &cache::Workshop| -> Result<(), Error> {
+        debian::download("busybox-static", &shop.scratch, &job)?
+            .extract(&shop.scratch.join("busybox"), &job)?;
         let shell = Tool::new("sh", "dash").call().dir(&shop.scratch);
         shell
             .args(["-c", SCRIPT, "images.sh"])
