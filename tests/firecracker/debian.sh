@@ -17,4 +17,6 @@ tar --extract --file root.tar --directory root --exclude './dev/*'
 cp root/boot/vmlinuz-* "$output/vmlinuz"
 cp root/boot/initrd.img-* "$output/initrd.img"
 rm -r root/boot root/usr/share
+# Only root can read /etc/gshadow as it comes.
+chmod -R u+rX root
 mke2fs -q -t ext4 -d root "$output/root.ext4" 256M
