@@ -140,7 +140,12 @@ fn first_line(from: &[u8], to: &[u8]) -> String {
 }
 
 fn label(prefix: &str, path: &[u8]) -> String {
-    quote(&[prefix.as_bytes(), path].concat())
+    let label = quote(&[prefix.as_bytes(), path].concat());
+    // Git 2.39 takes that space for the end of a bare name, and refuses the patch.
+    if label.contains(" /") && !label.starts_with('"') {
+        return format!("\"{label}\"");
+    }
+    label
 }
 
 fn same_content(before: Option<&Blob>, after: Option<&Blob>) -> bool {

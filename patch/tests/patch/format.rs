@@ -47,6 +47,12 @@ fn a_text_patch_is_the_one_that_git_writes() {
 }
 
 #[test]
+fn a_directory_that_ends_in_a_space_is_quoted_for_older_gits() {
+    let patch = patch_text(&Tree::new(), &files(&[("d /empty", "")]));
+    assert!(patch.starts_with("diff --git \"a/d /empty\" \"b/d /empty\"\n"));
+}
+
+#[test]
 fn equal_trees_give_an_empty_patch() {
     let tree = files(&[("same", "text")]);
     let (patch, summary) = Pair::new(tree.clone(), tree).patch(&Options::default());
