@@ -8,8 +8,9 @@ use std::process::Command;
 use keiki_sandbox::{Gap, Job, Options, Pool, Sandbox, WorkspaceMode};
 use rustix::io::Errno;
 use rustix::process::{Pid, geteuid};
+use tempfile::TempDir;
 
-use crate::fixture::{bare, home, sandbox, sh, warm};
+use crate::fixture::{bare, home, sandbox, sh, warm, warm_and_bare};
 use crate::intruder::Intruder;
 use crate::program::{KEIKI, assert_refused, descendants, keiki, spawn_until_ready, whole_summary};
 use crate::project::{attach, options, project};
@@ -306,17 +307,20 @@ fn a_missing_layer_is_named_with_its_fix() {
         .jail_gaps()
         .iter()
         .find(|gap| gap.layer.contains("namespaces"));
+    let (own, _) = warm_and_bare();
     let without_namespaces = |args: &[&str]| {
         let script = r#"echo 0 > /proc/sys/user/max_user_namespaces && exec "$@""#;
         let mut command = Command::new(if lacking.is_some() { KEIKI } else { "unshare" });
         if lacking.is_none() {
             command.args(["--map-root-user", "sh", "-c", script, "sh", KEIKI]);
         }
+        command.env("KEIKI_HOME", own.path());
         whole_summary(command.args(args).output().unwrap())
     };
     let fix = lacking.map_or("sysctl user.max_user_namespaces", |gap| &gap.fix);
     let names_it = |text: &str| text.contains("namespaces") && text.contains(fix);
-    let (status, stdout, stderr) = without_namespaces(&["run", "--code", "6 * 7"]);
+    let (status, stdout, stderr) =
+        without_namespaces(&["run", "--template", "bare", "--code", "6 * 7"]);
     assert!(
         (status, &*stdout) == (Some(0), "42\n") && names_it(&stderr),
         "{stderr}"
@@ -334,9 +338,12 @@ fn runs_here(test: &str) -> bool {
     has_all
 }
 
-/// `keiki`, in namespaces of its own in which `script` has taken something away.
-fn keiki_after(script: &str) -> Command {
-    let mut command = Command::new("unshare");
+/// `keiki run`, in namespaces of its own in which `script` has taken something away.
+///
+/// It gets a home too: in the emulated host, the usual one's files may belong to a user whom those
+/// namespaces do not map.
+fn run_after(script: &str) -> (TempDir, Command) {
+    let ((own, _), mut command) = (warm_and_bare(), Command::new("unshare"));
     let script = format!(r#"{script} && exec "$@""#);
     command.args([
         "--map-root-user",
@@ -347,7 +354,9 @@ fn keiki_after(script: &str) -> Command {
         "sh",
         KEIKI,
     ]);
-    command
+    command.args(["run", "--template", "bare"]);
+    command.env("KEIKI_HOME", own.path());
+    (own, command)
 }
 
 fn landlock_holds_without_namespaces() {
@@ -355,10 +364,8 @@ fn landlock_holds_without_namespaces() {
         return;
     }
     let parent = project(&[("ours/fixture", "ready\n"), ("beside", "")]);
-    let mut command = keiki_after("echo 0 > /proc/sys/user/max_user_namespaces");
-    command
-        .args(["run", "--workspace"])
-        .arg(parent.path().join("ours"));
+    let (_home, mut command) = run_after("echo 0 > /proc/sys/user/max_user_namespaces");
+    command.arg("--workspace").arg(parent.path().join("ours"));
     let mut child = spawn_until_ready(command.args(["--", "cat", "fixture", "-"]));
     let monitor = descendants(Pid::from_child(&child)).pop().unwrap();
     let server = Intruder::enter(monitor.as_raw_pid(), "workspace");
@@ -379,8 +386,8 @@ fn a_host_without_cgroup_v2_is_warned_of_each_limit() {
     if !runs_here("a_host_without_cgroup_v2") {
         return;
     }
-    let mut command = keiki_after("mount -t tmpfs v1 /sys/fs/cgroup");
-    let output = command.args(["run", "--code", "6 * 7"]).output();
+    let (_home, mut command) = run_after("mount -t tmpfs v1 /sys/fs/cgroup");
+    let output = command.args(["--code", "6 * 7"]).output();
     let (status, stdout, stderr) = whole_summary(output.unwrap());
     let is_named = stderr.contains("without cgroup limits on the host (memory, pids, cpu)");
     assert!(
