@@ -20,10 +20,15 @@ use keiki_emulator_agent::{file_identity, relay};
 use crate::input::InputRelay;
 use crate::qemu::{Boot, Qemu};
 use crate::signals::{Catcher, spawn};
-use crate::{Command, Error, console, window_size};
+use crate::{Clock, Command, Error, console, window_size};
 
 /// A boot takes seconds; this is for one that hangs.
 const BOOT_TIME_LIMIT: Duration = Duration::from_secs(300);
+
+/// QEMU can overlook an interrupt that is raised just as a guest is entered or left, since it then
+/// rewrites its pending requests without their lock. The next interrupt brings it to light, but
+/// none follows a one-shot timer's, and the emulated host would sleep for good. So we cause some.
+const NUDGE_PERIOD: Duration = Duration::from_millis(250);
 
 /// How long a client may read nothing once the program has ended. What it has yet to read is in
 /// the emulated host, which cannot stay for ever.
@@ -36,6 +41,8 @@ enum Event {
     Drained(io::Result<()>),
     /// The tunnel has ended.
     Carried(io::Result<()>),
+    /// Nothing has happened for a [`NUDGE_PERIOD`].
+    Quiet,
     /// The emulated host has died or hung.
     Lost,
 }
@@ -93,12 +100,13 @@ impl Run {
         let mut outputs = Vec::new();
         // A message that cannot be sent means that QEMU has died, which `Lost` is about to say.
         loop {
-            let patience = if started {
-                Duration::MAX
-            } else {
-                BOOT_TIME_LIMIT
+            let (patience, silence) = match (started, command.clock) {
+                (false, _) => (BOOT_TIME_LIMIT, Event::Lost),
+                (true, Clock::Ordinary) => (NUDGE_PERIOD, Event::Quiet),
+                // Its timers fire on the processor's own thread, and a nudge would be counted.
+                (true, Clock::Instructions) => (Duration::MAX, Event::Lost),
             };
-            match events.recv_timeout(patience).unwrap_or(Event::Lost) {
+            match events.recv_timeout(patience).unwrap_or(silence) {
                 Event::Report(Report::Ready) => {
                     launched = true;
                     drop(control::send(&self.control, &launch(command)?));
@@ -141,6 +149,7 @@ impl Run {
                     outcome.map_err(Error::Connections)?;
                     self.carrier = None;
                 }
+                Event::Quiet => self.order(Order::Nudge),
                 Event::Lost => {
                     drop(input.take());
                     self.qemu.stop();

@@ -53,6 +53,8 @@ pub enum Order {
     Signal(Signal),
     /// The terminals now have these sizes.
     Resize(Terminals),
+    /// Do nothing. It is sent for the interrupt that announces it.
+    Nudge,
 }
 
 /// A signal for the program.

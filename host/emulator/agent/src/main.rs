@@ -69,6 +69,7 @@ fn run(port: &File) -> Result<Report> {
                 Order::Signal(signal) => program.signal(signal),
                 // The old size is no reason to end the program.
                 Order::Resize(terminals) => drop(pipes.publish(terminals)),
+                Order::Nudge => {}
             }
         }
     });

@@ -1,4 +1,4 @@
-//! Boots the emulated host five times, and checks everything that crosses its edge.
+//! Boots the emulated host six times, and checks everything that crosses its edge.
 //!
 //! `Emulator::run` uses its process's own streams and signals, so this binary has no test harness
 //! and plays two parts: the test, and a caller whose streams the test holds.
@@ -53,6 +53,7 @@ fn main() -> ExitCode {
             two_hosts::terminals_ports_and_signals_reach_two_hosts_at_once();
             streams_files_signals_and_status_cross_over();
             a_crash_is_an_error_with_the_console();
+            a_silent_host_is_still_interrupted_from_outside();
             a_killed_caller_leaves_no_qemu();
             a_signal_during_the_boot_ends_it();
             println!("the emulated host: ok");
@@ -139,6 +140,23 @@ fn a_crash_is_an_error_with_the_console() {
     assert!(message.contains("the emulated host crashed"), "{message}");
     assert!(message.contains("sysrq triggered crash"), "{message}");
     assert!(!message.contains('\x1b'));
+}
+
+/// Without such interrupts, a host whose timer QEMU has overlooked never wakes.
+fn a_silent_host_is_still_interrupted_from_outside() {
+    let script = r#"
+        ports=$(basename /sys/bus/virtio/drivers/virtio_console/virtio*)
+        interrupts() { grep -w "$ports" /proc/interrupts | { read -r _ count _; echo "$count"; }; }
+        for _ in 1 2 3 4 5; do
+            before=$(interrupts)
+            while [ "$(interrupts)" = "$before" ]; do ((SECONDS < 120)); sleep 0.1; done
+        done
+        "#;
+    let mut caller = start_caller(Clock::Ordinary, script, &[]);
+    // Its end would be news for the emulated host.
+    let _stdin = caller.stdin.take();
+    let output = caller.wait_with_output().unwrap();
+    assert!(output.status.success(), "{output:?}");
 }
 
 fn a_killed_caller_leaves_no_qemu() {
