@@ -187,15 +187,26 @@ fn succeed(command: &mut Command) -> String {
     stdout
 }
 
-#[test]
-fn e2bs_sdks_work_unchanged() {
+/// Serves E2B's `clients`, and then checks the audit log that they leave.
+fn serve_e2b(clients: impl FnOnce(&Site, &Service)) {
     let site = Site::new();
     let service = site.serve(&format!("--max-sandboxes 6 --operator ours {NETWORK}"));
-    site.python(&service, "sdk");
-    site.python(&service, "builds");
-    site.client(&service, "node".into(), &["sdk.cjs"]);
+    clients(&site, &service);
     assert_eq!(service.stop(Signal::TERM), Some(0));
     succeed(&mut site.keiki("audit verify"));
+}
+
+#[test]
+fn e2bs_sdks_work_unchanged() {
+    serve_e2b(|site, service| {
+        site.python(service, "sdk");
+        site.client(service, "node".into(), &["sdk.cjs"]);
+    });
+}
+
+#[test]
+fn e2bs_template_builds_work_unchanged() {
+    serve_e2b(|site, service| site.python(service, "builds"));
 }
 
 #[test]
