@@ -216,6 +216,7 @@ pub(crate) fn main(args: &Args, signals: &Signals) -> Result<u8> {
             } else {
                 Clock::Ordinary
             },
+            fast_strings: true,
             memory_bytes: Some(args.host_memory),
         },
         ..Needs::new(&settings.home, &settings.machine)

@@ -68,6 +68,7 @@ impl<'a> Needs<'a> {
 #[derive(Default)]
 pub(crate) struct Emulation {
     pub(crate) clock: Clock,
+    pub(crate) fast_strings: bool,
     /// By default, enough for one machine.
     pub(crate) memory_bytes: Option<u64>,
 }
@@ -105,6 +106,7 @@ pub(crate) fn delegate(
         Command::new(env::current_exe().context("cannot find keiki's own executable")?);
     let Emulation {
         clock,
+        fast_strings,
         memory_bytes,
     } = needs.emulation;
     command.args = env::args_os().skip(1).collect();
@@ -129,7 +131,8 @@ pub(crate) fn delegate(
     command.memory_mib =
         (memory_bytes.unwrap_or(needs.machine.memory_bytes.saturating_add(SPARE_BYTES)) >> 20)
             .try_into()?;
-    (command.clock, command.stdin, command.listeners) = (clock, needs.stdin, needs.listeners);
+    (command.clock, command.fast_strings) = (clock, fast_strings);
+    (command.stdin, command.listeners) = (needs.stdin, needs.listeners);
     command.outside = needs.outside;
     let _raw = needs.is_raw.then(Raw::enter);
     Ok(Some(shell_status(emulator.run(&command)?)))

@@ -58,6 +58,7 @@ fn run(options: Options) -> Result<ExitCode> {
         } else {
             Clock::Ordinary
         },
+        fast_strings: options.count,
         ..Command::new(program)
     })?;
     Ok(shell_status(status).into())

@@ -36,6 +36,9 @@ pub struct Command {
     pub cpus: u32,
     /// How time passes inside.
     pub clock: Clock,
+    /// Whether the processor says that `rep movsb` and `rep stosb` are quick, as real ones do.
+    /// QEMU runs them a byte at a time, so it is slower with this. Benchmarks want it all the same.
+    pub fast_strings: bool,
 }
 
 /// How time passes in the emulated host.
@@ -64,6 +67,7 @@ impl Command {
             memory_mib: 4096,
             cpus: 1,
             clock: Clock::Ordinary,
+            fast_strings: false,
         }
     }
 

@@ -131,9 +131,14 @@ impl Drop for Qemu {
 
 fn add_machine(qemu: &mut process::Command, command: &Command) {
     let size = format!("{}M", command.memory_mib);
+    let cpu = match command.fast_strings {
+        true => "max",
+        // Its own stepping gives it warm snapshots of its own.
+        false => "max,erms=off,fsrm=off,stepping=9",
+    };
     // With neither an HPET nor an ACPI timer, the kernel cannot second-guess the TSC's rate.
     qemu.args(["-machine", "microvm,rtc=on,memory-backend=ram"])
-        .args(["-cpu", "max"])
+        .args(["-cpu", cpu])
         .args(["-global", "virtio-mmio.force-legacy=false"])
         .args([
             "-nodefaults",

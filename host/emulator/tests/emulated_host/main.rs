@@ -75,6 +75,7 @@ fn streams_files_signals_and_status_cross_over() {
         cd {top}
         "$0" --describe
         echo $EPOCHREALTIME
+        grep -qwE 'erms|fsrm' /proc/cpuinfo || echo no fast strings
         touch refused 2>/dev/null || echo read-only
         unshare --user --map-root-user true && echo user namespaces
         : >"$TMPDIR/file" && : >/dev/shm/private && echo temporary files
@@ -113,7 +114,13 @@ fn streams_files_signals_and_status_cross_over() {
     let inner_time: f64 = line(&mut stdout).parse().unwrap();
     let lag = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() - inner_time;
     assert!((-0.1..30.0).contains(&lag), "the clock lags by {lag} s");
-    for expected in ["read-only", "user namespaces", "temporary files", "waiting"] {
+    for expected in [
+        "no fast strings",
+        "read-only",
+        "user namespaces",
+        "temporary files",
+        "waiting",
+    ] {
         assert_eq!(line(&mut stdout), expected);
     }
     drop(stdout);
