@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use keiki_toolchain::{Error, Job, Tool};
+use rustix::thread::sched_getcpu;
 
 use crate::disc;
 
@@ -41,6 +42,8 @@ impl Emulator {
         let limited = limited.args(["--foreground", "--verbose", "--signal=KILL", TIME_LIMIT]);
         let call = match self {
             Self::Qemu => limited
+                // Threads that run at once can lose an interrupt, and nothing would wake this host.
+                .args(["taskset", "--cpu-list", &sched_getcpu().to_string()])
                 .args(["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max"])
                 .args(["-nodefaults", "-no-user-config", "-no-reboot"])
                 .args(["-display", "none", "-serial", "file:console"])
