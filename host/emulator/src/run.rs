@@ -16,6 +16,7 @@ use std::{fs, io};
 use keiki_emulator_agent::control::{self, Launch, Order, Report, Signal, Terminals};
 use keiki_emulator_agent::tunnel::{Finisher, Tunnel};
 use keiki_emulator_agent::{file_identity, relay};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::input::InputRelay;
 use crate::qemu::{Boot, Qemu};
@@ -149,7 +150,7 @@ impl Run {
                     outcome.map_err(Error::Connections)?;
                     self.carrier = None;
                 }
-                Event::Quiet => self.order(Order::Nudge),
+                Event::Quiet => self.nudge(),
                 Event::Lost => {
                     drop(input.take());
                     self.qemu.stop();
@@ -170,6 +171,14 @@ impl Run {
 
     fn order(&self, order: Order) {
         drop(control::send(&self.control, &order));
+    }
+
+    /// A host that has stopped reading gets no more, so that they never fill the port and block us.
+    fn nudge(&self) {
+        let mut port = [PollFd::new(&self.control, PollFlags::OUT)];
+        if poll(&mut port, Some(&Timespec::default())) == Ok(1) {
+            self.order(Order::Nudge);
+        }
     }
 
     fn post_mortem(self, started: bool) -> Error {

@@ -43,6 +43,7 @@ fn main() -> ExitCode {
                 } else {
                     Clock::Ordinary
                 },
+                fast_strings: counting,
                 memory_mib: 1024,
                 ..Command::new("bash")
             });
@@ -138,7 +139,10 @@ fn streams_files_signals_and_status_cross_over() {
 }
 
 fn a_crash_is_an_error_with_the_console() {
-    let script = r"printf '<0>\033[2J\n' >/dev/console; echo c >/proc/sysrq-trigger";
+    let script = r"
+        grep -qw erms /proc/cpuinfo # this caller asks for fast strings
+        printf '<0>\033[2J\n' >/dev/console
+        echo c >/proc/sysrq-trigger";
     let output = start_caller(Clock::Instructions, script, &[])
         .wait_with_output()
         .unwrap();
