@@ -3,6 +3,7 @@
 `make test-cluster` runs this, and leaves every process's log in target/cluster.
 """
 
+import contextlib
 import json
 import os
 import pathlib
@@ -13,7 +14,7 @@ import sys
 import unittest
 
 import httpx
-from e2b import SandboxException, SandboxNotFoundException, ServiceBusyException
+from e2b import RateLimitException, SandboxException, SandboxNotFoundException, ServiceBusyException
 from e2b_code_interpreter import Sandbox
 from keiki import Client, MissingNodes
 from kubelet import Kubelet
@@ -104,8 +105,18 @@ class Story(unittest.TestCase):
         return boxes
 
     def one_on_each_node(self):
+        """The last test's sandboxes still count for a moment, in placement and in the quota."""
         await_nodes("open", 3)
-        found = {node_of(it): it for it in self.sandboxes(6)}
+        found = {}
+
+        def add_one():
+            with contextlib.suppress(RateLimitException):
+                (box,) = self.sandboxes(1)
+                if found.setdefault(node_of(box), box) is not box:
+                    box.kill()
+            return len(found) == 3
+
+        until(add_one, "a sandbox on each node")
         return [found[it] for it in range(3)]
 
     def test_1_the_manifests_are_valid_with_every_option(self):
