@@ -51,3 +51,9 @@ pub(crate) fn blocks() -> Vec<Block> {
     }
     blocks
 }
+
+/// The first block of `page` that has `words`.
+pub(crate) fn block(page: &str, words: &str) -> Block {
+    let mut blocks = blocks().into_iter();
+    (blocks.find(|it| it.page == page && it.script.contains(words))).unwrap()
+}

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::guest::{Guest, boot_files, configure};
 use super::monitor::{Monitor, VMM, until};
 use crate::fixture::flat_image;
-use crate::pages::blocks;
+use crate::pages::block;
 use crate::program::run;
 use crate::project::on_host;
 use crate::templates::images;
@@ -21,7 +21,7 @@ crate::tests![
     the_cpu_is_as_its_template_and_smt_say,
     every_thread_is_confined_and_a_hangup_has_its_exit_code,
     the_console_can_go_to_a_file_at_a_limited_rate,
-    the_manuals_commands_boot_a_guest,
+    the_manuals_commands_boot_a_guest_that_shares_a_directory,
 ];
 
 fn a_failed_start_can_be_mended_and_every_kind_of_kernel_boots() {
@@ -192,19 +192,22 @@ fn the_console_can_go_to_a_file_at_a_limited_rate() {
     assert!(monitor.read("console").len() == 1000 && monitor.read("console").ends_with("xxx"));
 }
 
-fn the_manuals_commands_boot_a_guest() {
+fn the_manuals_commands_boot_a_guest_that_shares_a_directory() {
     let directory = tempfile::tempdir().unwrap();
     let (kernel, archive) = (boot_files().kernel, images().join("shell.tar.gz"));
     let prepare = format!(
-        r"ln -s {kernel:?} vmlinux; mkdir -p root/dev; tar -xf {archive:?} -C root
-        printf '#!/bin/sh\necho the guest is up >/dev/kmsg; reboot -f\n' >root/etc/init
+        r"ln -s {kernel:?} vmlinux; mkdir -p root/dev root/mnt work; tar -xf {archive:?} -C root
+        echo the guest is up >work/news
+        printf '#!/bin/sh\nmount -t virtiofs work /mnt; cat /mnt/news >/dev/kmsg; reboot -f\n' >root/etc/init
         chmod +x root/etc/init; /sbin/mke2fs -q -t ext4 -d root root.ext4 16M"
     );
     on_host(directory.path(), &prepare);
-    let mut blocks = blocks().into_iter();
-    let block = blocks.find(|it| it.page == "docs/firecracker.md").unwrap();
+    let [boot, share] =
+        ["InstanceStart", "fs_id"].map(|it| block("docs/firecracker.md", it).script);
+    let (configure, start) = boot.rsplit_once('\n').unwrap();
+    let share = share.replace("/srv", directory.path().to_str().unwrap());
     let programs = Path::new(VMM).parent().unwrap().display();
-    let script = format!("PATH={programs}:$PATH\n{}\nwait $!", block.script);
+    let script = format!("PATH={programs}:$PATH\n{configure}\n{share}\n{start}\nwait $!");
     let mut shell = Command::new("timeout");
     shell.args(["600", "bash", "-ec", &script]);
     let (status, console, stderr) = run(shell.current_dir(&directory).stdin(Stdio::null()));

@@ -35,6 +35,8 @@ struct Site {
     /// A client's standard input, where it may take the service's traces.
     collector: TcpListener,
     has_traces: bool,
+    /// Whether guests too trust the mocks, as they would a public site.
+    guests_trust_mocks: bool,
 }
 
 /// It is killed if a test fails.
@@ -63,6 +65,7 @@ impl Site {
             root,
             collector,
             has_traces: false,
+            guests_trust_mocks: false,
         }
     }
 
@@ -97,6 +100,9 @@ impl Site {
         if self.has_traces {
             let collector = format!("http://{}", self.collector.local_addr().unwrap());
             command.env("OTEL_EXPORTER_OTLP_ENDPOINT", collector);
+        }
+        if self.guests_trust_mocks {
+            command.env("KEIKI_PROXY_CA", self.home.path().join("ca.pem"));
         }
         Service::start(command)
     }
@@ -212,7 +218,7 @@ fn e2bs_template_builds_work_unchanged() {
 #[test]
 fn keikis_own_routes_serve_its_package_and_its_command_line() {
     let mut site = Site::new();
-    site.has_traces = true;
+    (site.has_traces, site.guests_trust_mocks) = (true, true);
     // Room for two saves. In the emulated host each has its own copy of the template's memory.
     site.python(
         &site.serve(&format!("--template python --max-storage 300M {NETWORK}")),
@@ -271,4 +277,9 @@ fn a_gateway_makes_two_nodes_one_service() {
 #[test]
 fn an_mcp_client_has_a_sandbox_as_tools() {
     succeed(&mut Site::new().client_of(python(), &[UNITTEST, "tools"]));
+}
+
+#[test]
+fn commands_in_the_manual_work_with_servers_of_their_own() {
+    succeed(&mut Site::new().client_of(python(), &[UNITTEST, "manual"]));
 }

@@ -1,5 +1,6 @@
 """The servers that the service and its clients are pointed at, all on loopback."""
 
+import functools
 import http.server
 import os
 import queue
@@ -30,6 +31,12 @@ def serve(handler, listener=None):
     return server.server_port
 
 
+def serve_tls(handler):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(f"{HOME}/cert.pem", f"{HOME}/key.pem")
+    return serve(handler, lambda it: tls.wrap_socket(it, server_side=True))
+
+
 def collector():
     """The spans that arrive at the listener which is this process's standard input."""
     spans = queue.Queue()
@@ -46,12 +53,15 @@ def collector():
     return spans
 
 
-def git_server(root, seen):
+def git_server(root, seen, is_private=False):
     """Serves the repositories in `root` as a.test, and adds each Authorization header to `seen`."""
 
     class Git(Handler):
         def do_GET(self):
             seen.append(self.headers["authorization"])
+            if is_private and not self.headers["authorization"]:
+                self.wfile.write(b'HTTP/1.0 401 No\r\nWWW-Authenticate: Basic realm="git"\r\n\r\n')
+                return
             path, _, query = self.path.partition("?")
             env = {"GIT_PROJECT_ROOT": root, "GIT_HTTP_EXPORT_ALL": "1", "PATH_INFO": path}
             env |= {"QUERY_STRING": query, "REQUEST_METHOD": self.command}
@@ -65,9 +75,16 @@ def git_server(root, seen):
             super().finish()
             self.request.unwrap()
 
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(f"{HOME}/cert.pem", f"{HOME}/key.pem")
-    return serve(Git, lambda it: tls.wrap_socket(it, server_side=True))
+    return serve_tls(Git)
+
+
+def file_server(root):
+    """Serves the files in `root` as a.test."""
+
+    class Files(Handler, http.server.SimpleHTTPRequestHandler):
+        pass
+
+    return serve_tls(functools.partial(Files, directory=root))
 
 
 def wildcard(port, seen):

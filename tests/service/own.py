@@ -9,6 +9,7 @@ import os
 import pathlib
 import pty
 import subprocess
+import sys
 import tarfile
 import tempfile
 import time
@@ -16,6 +17,7 @@ import unittest
 
 import httpx
 import mocks
+import pages
 from e2b import SandboxException
 from keiki import Archive, Client, Git, HostDirectory, KeikiError, Sandbox, Upload
 from openapi_spec_validator import validate
@@ -183,6 +185,15 @@ class Workspaces(Case):
         self.assertEqual(set(seen), {f"Basic {login}"})
         unlisted = Git("https://b.test/project")
         self.refused(400, "operator's --allow b.test", ours.run, "1", workspace=unlisted)
+
+    def test_the_manuals_example_prints_a_patch(self):
+        git(ROOT, "init", "-qb", "main", "app")
+        (ROOT / "app/fix.py").write_text("open('note', 'w').write('mended')")
+        git(ROOT / "app", "add", ".")
+        git(ROOT / "app", "commit", "-qm", "first")
+        site = f"a.test:{mocks.git_server(ROOT, [])}"
+        example = pages.block("api.md", "Git(").replace("github.com/team", site)
+        self.assertIn(b"+mended", subprocess.check_output([sys.executable, "-c", example]))
 
 
 class Stores(Case):

@@ -6,7 +6,6 @@ import http.server
 import io
 import json
 import os
-import pathlib
 import subprocess
 import sys
 import threading
@@ -14,6 +13,7 @@ import time
 import unittest
 
 import httpx
+import pages
 from e2b import (
     AsyncSandbox,
     AuthenticationException,
@@ -50,8 +50,7 @@ class Work(Case):
     def test_the_manuals_example_prints_its_answer(self):
         # An emulated host takes longer to warm the template than the example would wait.
         self.sandbox()
-        page = pathlib.Path(__file__).parents[2].joinpath("docs/e2b.md").read_text()
-        example = page.split("```python\n")[1].split("```")[0]
+        example = pages.block("e2b.md", "run_code")
         self.assertEqual(subprocess.check_output([sys.executable, "-c", example]), b"42\n")
 
     def test_commands_stream_take_input_and_can_be_found_again(self):
