@@ -104,6 +104,8 @@ fn the_commands_work_and_print_what_is_shown() {
     let line = format!("{} --listen 127.0.0.1:0 {QUICKLY}", serve.script);
     let service = reader.start(&line, "serving at ");
     let [key, url] = ["not shown again: ", "serving at "].map(|it| service.word_after(it));
+    let (_, help, _) = run(&mut reader.shell("keiki serve --help"));
+    assert!(help.contains("[default: 127.0.0.1:7483]"), "{help}");
     let said = (service.said.replace(key, "e2b_...")).replace(url, "http://127.0.0.1:7483");
     for shown in serve.output.unwrap().lines() {
         assert!(said.lines().any(|it| it == shown), "{said}");

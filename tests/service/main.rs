@@ -219,6 +219,8 @@ fn e2bs_template_builds_work_unchanged() {
 fn keikis_own_routes_serve_its_package_and_its_command_line() {
     let mut site = Site::new();
     (site.has_traces, site.guests_trust_mocks) = (true, true);
+    // A warm snapshot that trusts this site's authority is of no use to the usual home.
+    std::fs::remove_file(site.home.path().join("warm")).unwrap();
     // Room for two saves. In the emulated host each has its own copy of the template's memory.
     site.python(
         &site.serve(&format!("--template python --max-storage 300M {NETWORK}")),

@@ -21,12 +21,14 @@ GIT = "git -c user.name=test -c user.email=test@example.test"
 
 
 def setUpModule():
-    manifest = json.loads((SITE / "templates/python.json").read_text())
-    kernel = pathlib.Path(manifest["kernel"]["path"]).parent
-    image = f"cache/images/images/{manifest['root']['image']}"
-    emulators = [it.relative_to(SITE) for it in SITE.glob(f"cache/emulator-{'?' * 16}")]
-    for directory in kernel, image, "cache/images/layers", *emulators:
-        shutil.copytree(SITE / directory, HOME / directory, copy_function=os.link)
+    # What a first run makes goes to the usual cache, so that this home has nothing to fetch.
+    subprocess.run([os.environ["KEIKI"], "run", "--", "true"], stdin=subprocess.DEVNULL, check=True)
+    image = json.loads((SITE / "templates/python.json").read_text())["root"]["image"]
+    digest = "?" * 16
+    stored = [f"images/{it}" for it in (f"images/{image}", "layers", "memos")]
+    patterns = f"kernel-{digest}", f"emulator-{digest}", *stored
+    for directory in (it for pattern in patterns for it in SITE.glob(f"cache/{pattern}")):
+        shutil.copytree(directory, HOME / directory.relative_to(SITE), copy_function=os.link)
     (HOME / "templates").mkdir()
     shutil.copy(SITE / "templates/python.json", HOME / "templates")
 
@@ -37,7 +39,7 @@ class Manual(unittest.TestCase):
         self.work.mkdir()
 
     def sh(self, script, **variables):
-        variables |= {"KEIKI_HOME": HOME, "DOCKER_CONFIG": HOME}
+        variables |= {"KEIKI_HOME": HOME, "DOCKER_CONFIG": HOME, "KEIKI_PROXY_CA": SITE / "ca.pem"}
         variables |= {"PATH": f"{PROGRAMS}:{os.environ['PATH']}"}
         done = subprocess.run(
             ["bash", "-ec", script],
@@ -115,7 +117,7 @@ class Manual(unittest.TestCase):
             "github.com": site,
         }
         script = self.replaced(pages.block("network.md", "--secret"), stand_ins)
-        said = self.sh(script, GITHUB_TOKEN="a-real-token", KEIKI_PROXY_CA=SITE / "ca.pem")
+        said = self.sh(script, GITHUB_TOKEN="a-real-token")
         self.assertIn("Successfully installed requests", said)
         self.assertIn(f"Basic {base64.b64encode(b'x:a-real-token').decode()}", seen)
         self.sh("keiki run --template plots --code 'import seaborn'; keiki template rm plots")
